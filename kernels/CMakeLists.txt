@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.25)
+project(firewing_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include(cpu/sets.cmake)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+execute_process(COMMAND ${Python_EXECUTABLE} -m mlx --cmake-dir OUTPUT_VARIABLE MLX_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+find_package(MLX CONFIG REQUIRED)
+
+# libmlx is found at run time because firewing_kernels imports mlx.core first.
+nanobind_add_module(cpu NB_STATIC NOMINSIZE NB_DOMAIN mlx cpu/bindings.cpp)
+target_link_libraries(cpu PRIVATE mlx firewing_cpu)
+install(TARGETS cpu LIBRARY DESTINATION firewing_kernels)

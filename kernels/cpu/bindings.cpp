@@ -1,0 +1,287 @@
+// The Python module. Shapes are checked here, when a node is made, because the kernels trust them.
+// Indices are known only when the graph runs, where nothing can be raised; they are clamped into range.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "pool.h"
+#include "primitive.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace firewing {
+namespace {
+
+using mx::array;
+
+const Kernels* active = supported_kernels().front();
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+void require_floats(std::initializer_list<const array*> arrays, int dimensions = -1) {
+  for (const array* a : arrays) {
+    require(a->dtype() == mx::float32, "the kernels take float32 activations");
+    require(dimensions < 0 ? a->ndim() > 0 && a->shape(-1) > 0 : int(a->ndim()) == dimensions, "wrong number of dimensions");
+  }
+}
+
+std::vector<int32_t> clamped(const int32_t* values, Index count, Index low, Index high) {
+  std::vector<int32_t> result(values, values + count);
+  for (int32_t& value : result) value = std::clamp<Index>(value, low, high);
+  return result;
+}
+
+template <class Enum>
+Enum named(const std::string& name, std::initializer_list<const char*> names) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) throw std::invalid_argument("unknown name: " + name);
+  return Enum(found - names.begin());
+}
+
+Format format_named(const std::string& name) { return named<Format>(name, {"f32", "bf16", "f16", "lossless", "affine", "fp8"}); }
+
+// A matrix inside a byte buffer, which it keeps alive.
+struct Weights {
+  array buffer;
+  Matrix matrix;
+};
+
+Weights make_weights(const array& buffer, const std::string& format, Index rows, Index cols, const std::vector<Index>& offsets,
+                     int bits, int group, const std::string& scale_format) {
+  require(buffer.is_available() && buffer.flags().row_contiguous, "weights need an evaluated, contiguous buffer");
+  require(rows > 0 && cols > 0 && rows <= INT32_MAX && cols < (1 << 24), "a matrix has an impossible shape");
+  const auto part = [&](size_t i, Index bytes) {
+    require(i < offsets.size() && offsets[i] >= 0 && offsets[i] <= Index(buffer.nbytes()) - bytes - kSlackBytes,
+            "a matrix runs past its buffer");
+    return buffer.data<uint8_t>() + offsets[i];
+  };
+  Matrix m{format_named(format), rows, cols, nullptr, nullptr, nullptr, format_named(scale_format), bits, group};
+  const Index scale_bytes = m.scale_format == Format::f32 ? 4 : 2;
+  if (m.format == Format::affine || m.format == Format::fp8)
+    require(group >= 32 && (group & (group - 1)) == 0 && m.scale_format <= Format::f16, "unsupported group size or scale type");
+  if (m.format == Format::affine) {
+    require(((bits >= 2 && bits <= 6) || bits == 8) && cols % group == 0, "unsupported bit width or row length");
+    m.data = part(0, rows * cols * bits / 8);
+    m.scales = part(1, rows * cols / group * scale_bytes);
+    m.biases = part(2, rows * cols / group * scale_bytes);
+  } else if (m.format == Format::fp8) {
+    m.data = part(0, rows * cols);
+    m.scales = part(1, ((rows + group - 1) / group) * ((cols + group - 1) / group) * scale_bytes);
+  } else if (m.format == Format::lossless) {
+    require(cols % kLosslessBlock == 0, "a lossless row is a whole number of blocks");
+    uint32_t exceptions;
+    std::memcpy(&exceptions, part(0, kLosslessHeaderBytes) + 16, 4);
+    m.exceptions = exceptions;
+    m.data = part(0, kLosslessHeaderBytes + rows * cols / kLosslessBlock * kLosslessBlockBytes + 5 * m.exceptions);
+  } else {
+    m.data = part(0, rows * cols * (m.format == Format::f32 ? 4 : 2));
+  }
+  return {buffer, m};
+}
+
+struct ExpertList {
+  std::vector<array> buffers;
+  std::vector<Expert> experts;
+};
+
+struct Bank {
+  std::shared_ptr<const ExpertList> list;
+};
+
+Bank make_bank(const std::vector<std::array<const Weights*, 3>>& experts) {
+  require(!experts.empty(), "a bank needs an expert");
+  auto list = std::make_shared<ExpertList>();
+  for (const auto& [gate, up, down] : experts) {
+    const Index hidden = experts[0][0]->matrix.rows, width = experts[0][0]->matrix.cols;
+    const auto is = [](const Weights* w, Index rows, Index cols) { return w->matrix.rows == rows && w->matrix.cols == cols; };
+    require(is(gate, hidden, width) && is(up, hidden, width) && is(down, width, hidden), "the experts of a bank must have one shape");
+    list->buffers.insert(list->buffers.end(), {gate->buffer, up->buffer, down->buffer});
+    list->experts.push_back({gate->matrix, up->matrix, down->matrix});
+  }
+  return {list};
+}
+
+array linear(const array& x, const Weights& w) {
+  require_floats({&x});
+  require(x.shape(-1) == w.matrix.cols, "linear: the input does not match the matrix");
+  auto shape = x.shape();
+  shape.back() = w.matrix.rows;
+  return node("Linear", shape, {x}, [w, rows = x.size() / w.matrix.cols, k = active](const Buffers& b) {
+    k->linear(b.floats(0), rows, w.matrix, b.out());
+  });
+}
+
+array matrix_rows(const Weights& w, const array& ids) {
+  require(ids.dtype() == mx::int32 && ids.ndim() == 1, "matrix_rows: ids are a list of int32");
+  return node("MatrixRows", {ids.shape(0), int(w.matrix.cols)}, {ids}, [w, count = ids.size(), k = active](const Buffers& b) {
+    k->matrix_rows(w.matrix, clamped(b.ints(0), count, 0, w.matrix.rows - 1).data(), count, b.out());
+  });
+}
+
+array expert_mlp(const array& x, const Bank& bank, const array& rows, const array& chosen) {
+  require_floats({&x}, 2);
+  require(x.shape(0) > 0 && x.shape(1) == bank.list->experts[0].gate.cols, "expert_mlp: the input does not match the experts");
+  require(rows.dtype() == mx::int32 && chosen.dtype() == mx::int32 && rows.size() == chosen.size(),
+          "expert_mlp: rows and experts are int32, one of each for a pair");
+  return node("ExpertMlp", {int(rows.size()), x.shape(1)}, {x, rows, chosen},
+              [list = bank.list, inputs = x.shape(0), pairs = rows.size(), k = active](const Buffers& b) {
+                k->expert_mlp(b.floats(0), list->experts, clamped(b.ints(1), pairs, 0, inputs - 1).data(),
+                              clamped(b.ints(2), pairs, 0, list->experts.size() - 1).data(), pairs, b.out());
+              });
+}
+
+array mix(std::vector<array> parts, const array& order, const array& weights) {
+  require_floats({&weights}, 2);
+  require(!parts.empty() && order.dtype() == mx::int32 && order.size() == weights.size(), "mix: one int32 position for each weight");
+  std::vector<Index> sizes;
+  for (const array& part : parts) {
+    require_floats({&part}, 2);
+    require(part.shape(0) > 0 && part.shape(1) == parts[0].shape(1), "mix: the parts must have rows, of one width");
+    sizes.push_back(part.shape(0));
+  }
+  const int rows = weights.shape(0), count = weights.shape(1), width = parts[0].shape(1);
+  parts.insert(parts.begin(), {order, weights});
+  return node("Mix", {rows, width}, std::move(parts), [=, k = active](const Buffers& b) {
+    std::vector<const float*> all, terms;
+    for (size_t part = 0; part < sizes.size(); ++part)
+      for (Index row = 0; row < sizes[part]; ++row) all.push_back(b.floats(2 + part) + row * width);
+    for (int32_t position : clamped(b.ints(0), Index(rows) * count, 0, all.size() - 1)) terms.push_back(all[position]);
+    k->mix(terms.data(), b.floats(1), rows, count, width, b.out());
+  });
+}
+
+std::vector<array> route(const array& logits, int top, bool normalize) {
+  require_floats({&logits}, 2);
+  const int rows = logits.shape(0), experts = logits.shape(1);
+  require(top > 0 && top <= experts, "route: top must be between 1 and the number of experts");
+  auto kernel = std::make_shared<Kernel>("Route", [=, k = active](const Buffers& b) {
+    k->route(b.floats(0), rows, experts, top, normalize, b.out<int32_t>(0), b.out(1));
+  });
+  return array::make_arrays({{rows, top}, {rows, top}}, {mx::int32, mx::float32}, kernel, {logits});
+}
+
+array norm(const array& x, const std::optional<array>& gain, Index width, float divisor, float eps) {
+  require_floats({&x, gain ? &*gain : &x});
+  const Index gain_size = gain ? gain->size() : 0;
+  require(width > 0 && x.size() % width == 0 && gain_size % width == 0, "norm: the group width does not divide the rows");
+  return node("Norm", x.shape(), gain ? std::vector{x, *gain} : std::vector{x}, [=, size = x.size(), k = active](const Buffers& b) {
+    k->norm(b.floats(0), size / width, width, gain_size ? b.floats(1) : nullptr, gain_size, divisor, eps, b.out());
+  });
+}
+
+array activate(const array& x, const std::string& name, const std::optional<array>& factor) {
+  require_floats({&x, factor ? &*factor : &x});
+  require(!factor || factor->shape() == x.shape(), "activate: the factor must have the input's shape");
+  const auto kind = named<Activation>(name, {"silu", "sigmoid", "softplus", "exp"});
+  return node("Activate", x.shape(), factor ? std::vector{x, *factor} : std::vector{x}, [=, size = x.size(), k = active](const Buffers& b) {
+    k->activate(b.floats(0), b.inputs.size() > 1 ? b.floats(1) : nullptr, size, kind, b.out());
+  });
+}
+
+array row_dot(const array& a, const array& b) {
+  require_floats({&a, &b});
+  require(a.shape() == b.shape(), "row_dot: the shapes differ");
+  auto shape = a.shape();
+  shape.back() = 1;
+  return node("RowDot", shape, {a, b}, [width = a.shape(-1), size = a.size(), k = active](const Buffers& b) {
+    k->row_dot(b.floats(0), b.floats(1), size / width, width, b.out());
+  });
+}
+
+array rope(const array& x, const array& cos, const array& sin) {
+  require_floats({&x}, 3), require_floats({&cos, &sin}, 2);
+  require(cos.shape() == sin.shape() && cos.shape(0) == x.shape(0) && 2 * cos.shape(1) <= x.shape(2), "rope: the angles do not match the input");
+  return node("Rope", x.shape(), {x, cos, sin}, [shape = x.shape(), pairs = cos.shape(1), k = active](const Buffers& b) {
+    k->rope(b.floats(0), b.floats(1), b.floats(2), shape[0], shape[1], shape[2], pairs, b.out());
+  });
+}
+
+array attention(const array& q, const array& keys, const array& values, const array& visible, bool listed, float scale) {
+  require_floats({&q, &keys, &values}, 3);
+  require(keys.shape() == values.shape() && keys.size() > 0 && keys.shape(2) == q.shape(2) && q.shape(1) % keys.shape(0) == 0,
+          "attention: queries, keys and values do not match");
+  require(visible.dtype() == mx::int32 && visible.ndim() == 2 && visible.shape(0) == q.shape(0) &&
+              (listed ? visible.shape(1) > 0 : visible.shape(1) == 2), "attention: each query needs an int32 span or list");
+  const AttentionShape shape{q.shape(0), q.shape(1), keys.shape(0), keys.shape(1), q.shape(2), listed ? visible.shape(1) : 0};
+  return node("Attention", q.shape(), {q, keys, values, visible}, [=, size = visible.size(), k = active](const Buffers& b) {
+    const auto inside = clamped(b.ints(3), size, listed ? -1 : 0, shape.capacity - listed);
+    k->attention(b.floats(0), b.floats(1), b.floats(2), inside.data(), shape, scale, b.out());
+  });
+}
+
+array select_keys(const array& q, const array& blocks, int first, int block_size, int top) {
+  require_floats({&q}, 3), require_floats({&blocks}, 2);
+  require(first >= 0 && block_size > 0 && top > 0 && blocks.shape(1) == q.shape(2) && (first + q.shape(0)) / block_size <= blocks.shape(0),
+          "select_keys: the blocks do not cover the queries");
+  return node("SelectKeys", {q.shape(0), (top + 1) * block_size - 1}, {q, blocks}, [=, shape = q.shape(), k = active](const Buffers& b) {
+    k->select_keys(b.floats(0), b.floats(1), shape[0], shape[1], shape[2], first, block_size, top, b.out<int32_t>());
+  }, mx::int32);
+}
+
+array causal_conv(const array& x, const array& taps, int dilation) {
+  require_floats({&x, &taps}, 2);
+  const int count = taps.shape(0), width = x.shape(1), rows = x.shape(0) - (count - 1) * dilation;
+  require(dilation > 0 && count > 0 && rows >= 0 && taps.shape(1) == width, "causal_conv: the taps do not match the input");
+  return node("CausalConv", {rows, width}, {x, taps}, [=, k = active](const Buffers& b) {
+    k->causal_conv(b.floats(0), b.floats(1), rows, width, count, dilation, b.out());
+  });
+}
+
+std::vector<array> gated_delta(const array& q, const array& key, const array& v, const array& decay, const array& beta, const array& state) {
+  require_floats({&q, &key, &v, &state}, 3), require_floats({&decay, &beta}, 2);
+  const int rows = q.shape(0), heads = v.shape(1);
+  require(q.size() > 0 && q.shape() == key.shape() && v.shape(0) == rows && heads % q.shape(1) == 0 && decay.shape() == beta.shape() &&
+              decay.shape() == mx::Shape{rows, heads} && state.shape() == mx::Shape{heads, q.shape(2), v.shape(2)},
+          "gated_delta: the shapes do not match");
+  const DeltaShape shape{rows, q.shape(1), heads, q.shape(2), v.shape(2)};
+  auto kernel = std::make_shared<Kernel>("GatedDelta", [=, k = active](const Buffers& b) {
+    k->gated_delta(b.floats(0), b.floats(1), b.floats(2), b.floats(3), b.floats(4), b.floats(5), shape, b.out(0), b.out(1));
+  });
+  return array::make_arrays({v.shape(), state.shape()}, {mx::float32, mx::float32}, kernel, {q, key, v, decay, beta, state});
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* set : supported_kernels()) names.push_back(set->name);
+  return names;
+}
+
+void use_instruction_set(const std::string& name) {
+  for (const Kernels* set : supported_kernels())
+    if (set->name == name) return void(active = set);
+  throw std::invalid_argument("this processor does not run " + name);
+}
+
+}  // namespace
+}  // namespace firewing
+
+NB_MODULE(cpu, m) {
+  using namespace firewing;
+  nb::class_<Weights>(m, "Weights");
+  nb::class_<Bank>(m, "Bank");
+  m.def("weights", make_weights);
+  m.def("bank", make_bank);
+  m.def("linear", linear);
+  m.def("matrix_rows", matrix_rows);
+  m.def("expert_mlp", expert_mlp);
+  m.def("mix", mix);
+  m.def("route", route);
+  m.def("norm", firewing::norm, "x"_a, "gain"_a.none(), "width"_a, "divisor"_a, "eps"_a);
+  m.def("activate", activate, "x"_a, "name"_a, "factor"_a.none());
+  m.def("row_dot", row_dot);
+  m.def("rope", rope);
+  m.def("attention", attention);
+  m.def("select_keys", select_keys);
+  m.def("causal_conv", causal_conv);
+  m.def("gated_delta", gated_delta);
+  m.def("instruction_sets", instruction_sets);
+  m.def("use_instruction_set", use_instruction_set);
+  m.def("set_threads", set_thread_count, nb::call_guard<nb::gil_scoped_release>());
+}

@@ -1,0 +1,213 @@
+// Turning stored weights into vectors, one format at a time.
+//
+// A step is 2 * kLanes neighbouring weights of a row, delivered as the even ones and the odd ones: a 32-bit
+// lane holds two BF16 values, so that split costs one shift and one mask. Inputs are split alike beforehand.
+// A reader is made for a few rows starting at `first`, and its `at(row, step, odd)` counts rows from there.
+
+constexpr Index kStep = 2 * kLanes;
+
+INLINE Vec from_f16(Bits half) {
+  const Bits size = half & 0x7FFF, sign = (half & 0x8000) << 16;
+  const Bits normal = (size << 13) + (112 << 23), special = normal + (112 << 23);
+  return Vec(sign | (size < 0x400 ? Bits(to_float(size) * 0x1p-24f) : size >= 0x7C00 ? special : normal));
+}
+
+INLINE Vec from_e4m3(Bits byte) {
+  const Bits size = byte & 0x7F, sign = (byte & 0x80) << 24;
+  const Bits normal = (size << 20) + (120 << 23), not_a_number = Bits{} + 0x7FC00000;
+  return Vec(sign | (size < 8 ? Bits(to_float(size) * 0x1p-9f) : size == 0x7F ? not_a_number : normal));
+}
+
+// kLanes plain values in their stored order.
+INLINE Vec load_plain(const uint8_t* data, Format format, Index at) {
+  if (format == Format::f32) return load(data + 4 * at);
+  const Bits half = widen16(data + 2 * at);
+  return format == Format::bf16 ? Vec(half << 16) : from_f16(half);
+}
+
+inline Index row_bytes(const Matrix& w) {
+  switch (w.format) {
+    case Format::f32: return 4 * w.cols;
+    case Format::lossless: return w.cols / kLosslessBlock * kLosslessBlockBytes;
+    case Format::affine: return w.cols * w.bits / 8;
+    case Format::fp8: return w.cols;
+    default: return 2 * w.cols;
+  }
+}
+
+// Memory that a later tile will read, asked for a little at each step of this one.
+struct Lookahead {
+  const uint8_t* next = nullptr;
+  Index bytes_per_step = 0;
+  INLINE void step() {
+    for (Index line = 0; line < bytes_per_step; line += 64) __builtin_prefetch(next + line, 0, 2);
+    next += bytes_per_step;
+  }
+};
+
+struct StoredRows {
+  const uint8_t* data;
+  Index stride;
+  StoredRows(const Matrix& w, Index first) : data(w.data + first * row_bytes(w)), stride(row_bytes(w)) {}
+  StoredRows(const uint8_t* data, Index stride) : data(data), stride(stride) {}
+};
+
+struct Bf16Rows : StoredRows {
+  using StoredRows::StoredRows;
+  INLINE Vec at(Index row, Index step, bool odd) const {
+    const Bits pairs = load<Bits>(data + row * stride + step * 2 * kStep);
+    return Vec(odd ? pairs & 0xFFFF0000 : pairs << 16);
+  }
+};
+
+struct F16Rows : StoredRows {
+  using StoredRows::StoredRows;
+  INLINE Vec at(Index row, Index step, bool odd) const {
+    const Bits pairs = load<Bits>(data + row * stride + step * 2 * kStep);
+    return from_f16(odd ? pairs >> 16 : pairs);
+  }
+};
+
+struct F32Rows : StoredRows {
+  using StoredRows::StoredRows;
+  INLINE Vec at(Index row, Index step, bool odd) const {
+    const uint8_t* from = data + row * stride + step * 4 * kStep;
+    return odd ? odds(load(from), load(from + 4 * kLanes)) : evens(load(from), load(from + 4 * kLanes));
+  }
+};
+
+// Rows that another reader has already split, kept as floats.
+struct SplitRows {
+  const float* data;
+  Index stride;
+  INLINE Vec at(Index row, Index step, bool odd) const { return load(data + row * stride + step * kStep + odd * kLanes); }
+};
+
+// code * scale + bias, with codes in a little-endian bit stream.
+template <int kBits>
+struct AffineRows : StoredRows {
+  const float *scales, *biases;
+  Index groups;
+  int steps_per_group_log2;
+
+  AffineRows(const Matrix& w, Index first, Index count)
+      : StoredRows(w, first), groups(w.cols / w.group), steps_per_group_log2(__builtin_ctzl(w.group / kStep)) {
+    const Index size = round_up(count * groups, kLanes);
+    float* widened = scratch(Scratch::scales, 2 * size);
+    for (Index i = 0; i < size; i += kLanes) {
+      store(widened + i, load_plain(w.scales, w.scale_format, first * groups + i));
+      store(widened + size + i, load_plain(w.biases, w.scale_format, first * groups + i));
+    }
+    scales = widened, biases = widened + size;
+  }
+
+  // Two codes in the low bits of each lane.
+  static INLINE Bits code_pairs(const uint8_t* from) {
+    if constexpr (kBits == 8) return widen16(from);
+    const Bits words = load<Bits>(from), bit = lane_numbers() * (2 * kBits), word = bit >> 5, shift = bit & 31;
+    if constexpr (16 % kBits == 0) return pick(words, word) >> shift;
+    return pick(words, word) >> shift | pick(words, word + 1) << 1 << (31 - shift);
+  }
+
+  INLINE Vec at(Index row, Index step, bool odd) const {
+    const Index group = row * groups + (step >> steps_per_group_log2);
+    const Bits codes = code_pairs(data + row * stride + step * (kStep * kBits / 8)) >> (odd ? kBits : 0);
+    const Vec scale = splat(scales[group]), bias = splat(biases[group]);
+    if constexpr (kLanes == 16 && kBits == 4)  // all 16 values of the group fit one register
+      return Vec(pick(Bits(fma(to_float(lane_numbers()), scale, bias)), codes));
+    return fma(to_float(codes & ((1 << kBits) - 1)), scale, bias);
+  }
+};
+
+// E4M3 values times the scale of their square block.
+struct Fp8Rows : StoredRows {
+  const float* scales;
+  Index groups;
+  int steps_per_group_log2;
+
+  Fp8Rows(const Matrix& w, Index first, Index count)
+      : StoredRows(w, first), groups((w.cols + w.group - 1) / w.group), steps_per_group_log2(__builtin_ctzl(w.group / kStep)) {
+    float* widened = scratch(Scratch::scales, count * groups + kLanes);
+    for (Index row = 0; row < count; ++row)
+      for (Index i = 0; i < groups; i += kLanes)
+        store(widened + row * groups + i, load_plain(w.scales, w.scale_format, (first + row) / w.group * groups + i));
+    scales = widened;
+  }
+
+  INLINE Vec at(Index row, Index step, bool odd) const {
+    const Bits pairs = widen16(data + row * stride + step * kStep);
+    return from_e4m3(odd ? pairs >> 8 : pairs) * scales[row * groups + (step >> steps_per_group_log2)];
+  }
+};
+
+// Walks down a lossless matrix, rebuilding a few rows of BF16 at a time in the first-level cache.
+// They then take the BF16 path itself, which is why the two formats cannot differ.
+class LosslessWalk {
+ public:
+  LosslessWalk(const Matrix& w, Index first)
+      : w_(w), positions_(w.data + kLosslessHeaderBytes + w.rows * row_bytes(w)), highs_(positions_ + 4 * w.exceptions) {
+    for (Index end = w.exceptions; next_ < end;) {
+      const Index middle = (next_ + end) / 2;
+      position(middle) < first * w.cols ? next_ = middle + 1 : end = middle;
+    }
+  }
+
+  Bf16Rows rows(Index first, Index count, Lookahead& lookahead) {
+    auto* out = reinterpret_cast<uint8_t*>(scratch(Scratch::scales, count * w_.cols / 2));
+    const uint8_t* blocks = w_.data + kLosslessHeaderBytes + first * row_bytes(w_);
+    const Index begin = first * w_.cols, size = count * w_.cols;
+    alignas(16) uint8_t table[16];
+    std::memcpy(table, w_.data, 16);
+    const uint8_t* ahead = lookahead.next;
+    for (Index i = 0; i < size / kLosslessBlock; ++i) {
+      __builtin_prefetch(ahead + i * 48, 0, 2);  // half of the lookahead here, half while multiplying
+      expand_block(table, blocks + i * kLosslessBlockBytes, out + i * 2 * kLosslessBlock);
+    }
+    lookahead = {ahead + size / kLosslessBlock * 48, lookahead.bytes_per_step / 2};
+    for (; next_ < w_.exceptions && position(next_) < begin + size; ++next_)
+      if (position(next_) >= begin) out[2 * (position(next_) - begin) + 1] = highs_[next_];
+    return {out, 2 * w_.cols};
+  }
+
+ private:
+  Index position(Index i) const { return load<uint32_t>(positions_ + 4 * i); }
+  const Matrix& w_;
+  const uint8_t *positions_, *highs_;
+  Index next_ = 0;
+};
+
+// Calls use(reader, first, count, lookahead) for rows [begin, end) of w, `tile` rows at a time.
+template <class Use>
+void for_each_tile(const Matrix& w, Index begin, Index end, Index tile, const Use& use) {
+  const Index tile_bytes = tile * row_bytes(w), steps = (w.cols + kStep - 1) / kStep;
+  const Index distance = std::max<Index>(tile_bytes, 4096);
+  const auto walk = [&](auto reader) {
+    for (Index first = begin; first < end; first += tile) {
+      const Index count = std::min(tile, end - first);
+      Lookahead lookahead{w.data + first * row_bytes(w) + distance, tile_bytes / steps};
+      const auto rows = reader(first, count, lookahead);
+      use(rows, first, count, lookahead);
+    }
+  };
+  const auto plain = [&]<class Rows>() { walk([&](Index first, Index, Lookahead&) { return Rows(w, first); }); };
+  const auto scaled = [&]<class Rows>() { walk([&](Index first, Index count, Lookahead&) { return Rows(w, first, count); }); };
+  switch (w.format) {
+    case Format::f32: return plain.template operator()<F32Rows>();
+    case Format::bf16: return plain.template operator()<Bf16Rows>();
+    case Format::f16: return plain.template operator()<F16Rows>();
+    case Format::fp8: return scaled.template operator()<Fp8Rows>();
+    case Format::lossless: {
+      LosslessWalk lossless(w, begin);
+      return walk([&](Index first, Index count, Lookahead& lookahead) { return lossless.rows(first, count, lookahead); });
+    }
+    case Format::affine:
+      switch (w.bits) {
+        case 2: return scaled.template operator()<AffineRows<2>>();
+        case 3: return scaled.template operator()<AffineRows<3>>();
+        case 4: return scaled.template operator()<AffineRows<4>>();
+        case 5: return scaled.template operator()<AffineRows<5>>();
+        case 6: return scaled.template operator()<AffineRows<6>>();
+        default: return scaled.template operator()<AffineRows<8>>();
+      }
+  }
+}

@@ -1,0 +1,33 @@
+// All kernels for one instruction set. The build compiles this file once for each, naming it in FIREWING_SET.
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#if defined(FIREWING_AVX512) || defined(FIREWING_AVX2)
+#include <immintrin.h>
+#elif defined(FIREWING_NEON)
+#include <arm_neon.h>
+#endif
+
+#include "kernels.h"
+#include "pool.h"
+
+#define QUOTED(name) #name
+#define NAME_OF(set) QUOTED(set)
+
+namespace firewing::FIREWING_SET {
+namespace {
+#include "simd.h"
+#include "formats.h"
+#include "matmul.h"
+#include "rowwise.h"
+#include "attention.h"
+#include "recurrent.h"
+}  // namespace
+
+extern const Kernels kernels{NAME_OF(FIREWING_SET), linear, matrix_rows, expert_mlp, mix, route, norm, activate, row_dot,
+                             rope, attention, select_keys, causal_conv, gated_delta};
+
+}  // namespace firewing::FIREWING_SET

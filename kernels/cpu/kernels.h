@@ -1,0 +1,78 @@
+// The CPU kernels as plain functions on memory. Nothing here knows of MLX or Python.
+//
+// One rule holds for all of them: the operations that produce a row, and their order, depend on that
+// row alone. Batch size, tiling, threads and a lossless change of weight format never move a bit.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace firewing {
+
+using Index = std::ptrdiff_t;
+
+enum class Format { f32, bf16, f16, lossless, affine, fp8 };
+enum class Activation { silu, sigmoid, softplus, exp };
+
+// Vector loads may run this far past a matrix, so its buffer must too.
+constexpr Index kSlackBytes = 64;
+
+// The lossless form, described in nbs/11b_matrix.ipynb.
+constexpr Index kLosslessHeaderBytes = 64, kLosslessBlock = 64, kLosslessBlockBytes = 96;
+
+// A weight matrix [rows, cols], in the form it has on disk.
+struct Matrix {
+  Format format;
+  Index rows, cols;
+  const uint8_t* data;
+  const uint8_t* scales = nullptr;  // affine: [rows, cols / group]; fp8: one for each group x group block
+  const uint8_t* biases = nullptr;  // affine
+  Format scale_format = Format::bf16;
+  int bits = 0, group = 0;
+  Index exceptions = 0;  // lossless
+};
+
+struct Expert {
+  Matrix gate, up, down;
+};
+
+struct AttentionShape {
+  Index queries, heads, kv_heads, capacity, width;
+  Index selected;  // listed keys per query; 0 when each query has a span
+};
+
+struct DeltaShape {
+  Index rows, key_heads, value_heads, key_width, value_width;
+};
+
+// Every kernel, compiled for one instruction set. The notebooks under nbs/11* define what each computes.
+struct Kernels {
+  const char* name;
+  void (*linear)(const float* x, Index rows, const Matrix& w, float* out);
+  void (*matrix_rows)(const Matrix& w, const int32_t* ids, Index count, float* out);
+  void (*expert_mlp)(const float* x, const std::vector<Expert>& experts, const int32_t* rows, const int32_t* chosen,
+                     Index pairs, float* out);
+  void (*mix)(const float* const* terms, const float* weights, Index rows, Index count, Index width, float* out);
+  void (*route)(const float* logits, Index rows, Index experts, Index top, bool normalize, int32_t* indices,
+                float* weights);
+  void (*norm)(const float* x, Index groups, Index width, const float* gain, Index gain_size, float divisor, float eps,
+               float* out);
+  void (*activate)(const float* x, const float* factor, Index size, Activation kind, float* out);
+  void (*row_dot)(const float* a, const float* b, Index rows, Index width, float* out);
+  void (*rope)(const float* x, const float* cos, const float* sin, Index rows, Index heads, Index width, Index pairs,
+               float* out);
+  void (*attention)(const float* q, const float* keys, const float* values, const int32_t* visible, AttentionShape shape,
+                    float scale, float* out);
+  void (*select_keys)(const float* q, const float* blocks, Index rows, Index heads, Index width, Index first,
+                      Index block_size, Index top, int32_t* out);
+  void (*causal_conv)(const float* x, const float* taps, Index rows, Index width, Index count, Index dilation, float* out);
+  void (*gated_delta)(const float* q, const float* k, const float* v, const float* decay, const float* beta,
+                      const float* state, DeltaShape shape, float* out, float* new_state);
+};
+
+// The instruction sets this processor runs, fastest first.
+const std::vector<const Kernels*>& supported_kernels();
+
+}  // namespace firewing

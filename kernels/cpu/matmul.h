@@ -1,0 +1,171 @@
+// Matrix products and the fused expert MLP.
+//
+// Every output is one vector accumulator that takes the steps of its row in order, even half then odd half,
+// and is summed across lanes at the end. A tile only decides how many such accumulators run side by side.
+
+constexpr Index kBatchRows = 384;            // inputs split at a time, which bounds the scratch memory
+constexpr Index kBlockBytes = 400 << 10;     // inputs that one task keeps in the second-level cache
+constexpr Index kTaskWeights = 96 << 10;     // weights in one task
+
+// One cache line is added so that neighbouring rows do not fall into the same cache sets.
+inline Index split_stride(Index cols) { return round_up(cols, kStep) + 16; }
+
+// Writes value(column) for a whole row, split into the even and odd halves of each step.
+template <class Value>
+INLINE void split_row(Index cols, float* out, const Value& value) {
+  for (Index col = 0; col < cols; col += kStep) {
+    const Vec a = value(col), b = col + kLanes < cols ? value(col + kLanes) : Vec{};
+    store(out + col, evens(a, b));
+    store(out + col + kLanes, odds(a, b));
+  }
+}
+
+// Split inputs [count] times one matrix. Input i's result goes to out + (targets ? targets[i] : i) * w->rows.
+struct Product {
+  const Matrix* w;
+  const float* inputs;
+  Index count;
+  float* out;
+  const int32_t* targets = nullptr;
+  float* result(Index i) const { return out + (targets ? targets[i] : i) * w->rows; }
+};
+
+template <Index kWeights, Index kInputs, class Rows>
+void multiply_tile(const Rows rows, Index row, const Product& product, Index input, Index column, Lookahead lookahead) {
+  const Index stride = split_stride(product.w->cols), steps = (product.w->cols + kStep - 1) / kStep;
+  const float* inputs = product.inputs + input * stride;
+  Vec totals[kInputs][(kWeights + 3) / 4 * 4] = {};
+  for (Index step = 0; step < steps; ++step) {
+    lookahead.step();
+    UNROLL for (bool odd : {false, true}) {
+      Vec x[kInputs];
+      UNROLL for (Index i = 0; i < kInputs; ++i) x[i] = load(inputs + i * stride + step * kStep + odd * kLanes);
+      UNROLL for (Index r = 0; r < kWeights; ++r) {
+        const Vec w = rows.at(row + r, step, odd);
+        UNROLL for (Index i = 0; i < kInputs; ++i) totals[i][r] = fma(w, x[i], totals[i][r]);
+      }
+      if constexpr (kInputs > 2) asm volatile("" ::: "memory");  // no register is free to carry weights between halves
+    }
+  }
+  UNROLL for (Index i = 0; i < kInputs; ++i)
+    UNROLL for (Index r = 0; r < kWeights; r += 4) {
+      const Four four = sums(totals[i][r], totals[i][r + 1], totals[i][r + 2], totals[i][r + 3]);
+      std::memcpy(product.result(input + i) + column + r, &four, 4 * std::min<Index>(4, kWeights - r));
+    }
+}
+
+// A tile of weight rows against inputs [input, count), in tiles of kInputs and then of fewer.
+template <Index kInputs, class Rows>
+void multiply_rows(const Rows& rows, Index first, Index count, const Product& product, Index input, Lookahead lookahead) {
+  for (; input + kInputs <= product.count; input += kInputs) {
+    if (count == kTileWeights)
+      multiply_tile<kTileWeights, kInputs>(rows, 0, product, input, first, lookahead);
+    else
+      for (Index r = 0; r < count; ++r) multiply_tile<1, kInputs>(rows, r, product, input, first + r, {});
+    lookahead.next += lookahead.bytes_per_step * ((product.w->cols + kStep - 1) / kStep);
+  }
+  if constexpr (kInputs > 1) multiply_rows<kInputs - 1>(rows, first, count, product, input, lookahead);
+}
+
+// Decodes rows once, for formats too costly to decode for each input and for rows that end inside a step.
+template <class Rows>
+SplitRows decode_rows(const Rows& rows, Index count, Index cols) {
+  const Index stride = split_stride(cols);
+  float* panel = scratch(Scratch::panel, count * stride);
+  for (Index r = 0; r < count; ++r)
+    for (Index col = 0; col < cols; col += kStep)
+      UNROLL for (bool odd : {false, true}) {
+        const Ints inside = Ints(lane_numbers() * 2) + int32_t(col + odd) < int32_t(cols);
+        store(panel + r * stride + col + odd * kLanes, inside ? rows.at(r, col / kStep, odd) : Vec{});
+      }
+  return {panel, stride};
+}
+
+inline void multiply_range(const Product& product, Index begin, Index end) {
+  const Index cols = product.w->cols, passes = (product.count + kTileInputs - 1) / kTileInputs;
+  for_each_tile(*product.w, begin, end, kTileWeights, [&]<class Rows>(const Rows& rows, Index first, Index count, Lookahead ahead) {
+    constexpr Index kDirect = std::is_same_v<Rows, Bf16Rows> ? kTileInputs : 2;
+    ahead.bytes_per_step = (ahead.bytes_per_step + passes - 1) / passes;
+    if (cols % kStep == 0 && (product.count <= kDirect || std::is_same_v<Rows, Bf16Rows>))
+      multiply_rows<kDirect>(rows, first, count, product, 0, ahead);
+    else
+      multiply_rows<kTileInputs>(decode_rows(rows, count, cols), first, count, product, 0, ahead);
+  });
+}
+
+inline void multiply_all(const std::vector<Product>& products) {
+  struct Task { Product product; Index begin, end; };
+  std::vector<Task> tasks;
+  for (const Product& whole : products) {
+    const Matrix& w = *whole.w;
+    const Index stride = split_stride(w.cols), blocks = (whole.count * stride * 4 + kBlockBytes - 1) / kBlockBytes;
+    const Index block = round_up((whole.count + blocks - 1) / blocks, kTileInputs);
+    const Index pieces = (w.rows * w.cols + kTaskWeights - 1) / kTaskWeights;
+    const Index span = round_up((w.rows + pieces - 1) / pieces, kTileWeights);
+    for (Index input = 0; input < whole.count; input += block) {
+      const Product part{&w, whole.inputs + input * stride, std::min(block, whole.count - input),
+                         whole.targets ? whole.out : whole.result(input), whole.targets ? whole.targets + input : nullptr};
+      for (Index row = 0; row < w.rows; row += span) tasks.push_back({part, row, std::min(w.rows, row + span)});
+    }
+  }
+  parallel_for(tasks.size(), [&](Index i) { multiply_range(tasks[i].product, tasks[i].begin, tasks[i].end); });
+}
+
+// Splits `count` rows of `cols` values into scratch memory; source(i) is where row i starts.
+template <class Source>
+const float* split_inputs(Index count, Index cols, const Source& source) {
+  float* inputs = scratch(Scratch::inputs, count * split_stride(cols));
+  parallel_rows(count, cols, [&](Index i) {
+    const float* from = source(i);
+    split_row(cols, inputs + i * split_stride(cols), [&](Index col) { return load_some(from + col, cols - col); });
+  });
+  return inputs;
+}
+
+inline void linear(const float* x, Index rows, const Matrix& w, float* out) {
+  for (Index first = 0; first < rows; first += kBatchRows) {
+    const Index count = std::min(kBatchRows, rows - first);
+    const float* inputs = split_inputs(count, w.cols, [&](Index i) { return x + (first + i) * w.cols; });
+    multiply_all({{&w, inputs, count, out + first * w.rows}});
+  }
+}
+
+inline void matrix_rows(const Matrix& w, const int32_t* ids, Index count, float* out) {
+  parallel_rows(count, w.cols, [&](Index i) {
+    for_each_tile(w, ids[i], ids[i] + 1, 1, [&](const auto& rows, Index, Index, Lookahead) {
+      const float* split = decode_rows(rows, 1, w.cols).data;
+      for (Index col = 0; col < w.cols; ++col) out[i * w.cols + col] = split[col / kStep * kStep + col % 2 * kLanes + col % kStep / 2];
+    });
+  });
+}
+
+// Pair p is input row rows[p] through expert chosen[p]. Pairs are grouped by expert, so its weights are read once.
+inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const int32_t* rows, const int32_t* chosen,
+                       Index pairs, float* out) {
+  const Index width = experts[0].gate.cols, hidden = experts[0].gate.rows;
+  std::vector<int32_t> order(pairs);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return chosen[a] < chosen[b]; });
+  for (Index first = 0; first < pairs; first += kBatchRows) {
+    const Index count = std::min(kBatchRows, pairs - first);
+    const int32_t* batch = order.data() + first;
+    const float* inputs = split_inputs(count, width, [&](Index i) { return x + rows[batch[i]] * width; });
+    float *gates = scratch(Scratch::hidden, 2 * count * hidden), *ups = gates + count * hidden;
+    float* gated = scratch(Scratch::gated, count * split_stride(hidden));
+    std::vector<Product> widening, narrowing;
+    for (Index begin = 0, end = 0; begin < count; begin = end) {
+      while (end < count && chosen[batch[end]] == chosen[batch[begin]]) ++end;
+      const Expert& expert = experts[chosen[batch[begin]]];
+      widening.push_back({&expert.gate, inputs + begin * split_stride(width), end - begin, gates + begin * hidden});
+      widening.push_back({&expert.up, inputs + begin * split_stride(width), end - begin, ups + begin * hidden});
+      narrowing.push_back({&expert.down, gated + begin * split_stride(hidden), end - begin, out, batch + begin});
+    }
+    multiply_all(widening);
+    parallel_rows(count, hidden, [&](Index i) {
+      split_row(hidden, gated + i * split_stride(hidden), [&](Index col) {
+        return silu(load_some(gates + i * hidden + col, hidden - col)) * load_some(ups + i * hidden + col, hidden - col);
+      });
+    });
+    multiply_all(narrowing);
+  }
+}
