@@ -50,13 +50,13 @@ class Options:
         changed = replace(self.sampling, **{name: given.pop(name) for name in sampling if name in given})
         return replace(self, sampling=changed, **given)
 
-# %% ../../nbs/51b_options.ipynb #2062662b
+# %% ../../nbs/51b_options.ipynb #b8e53792
 def default_options(folder: Path, config: Mapping[str, Any]) -> Options:
     """The options that a checkpoint asks for."""
     file = folder / "generation_config.json"
     generation = read_object(file, CheckpointError) if file.exists() else {}
     places = (generation, config, config.get("text_config") or {})
-    ids = next((place["eos_token_id"] for place in places if place.get("eos_token_id") is not None), [])
+    ids: Any = next((place["eos_token_id"] for place in places if place.get("eos_token_id") is not None), [])
     try:
         for token in (ids := ids if isinstance(ids, list) else [ids]):
             check_number("eos_token_id", token, 0, 2**31, whole=True)

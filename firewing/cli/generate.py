@@ -3,11 +3,11 @@
 # %% auto #0
 __all__ = ['summary', 'generate']
 
-# %% ../../nbs/52b_generate.ipynb #9148a1f9
+# %% ../../nbs/52b_generate.ipynb #c0d7d230
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -42,7 +42,7 @@ def _prompt(text: str | None, ids: Path | None) -> Prompt:
     plain_messages([{"role": "user", "content": text}])
     return text
 
-# %% ../../nbs/52b_generate.ipynb #261f3759
+# %% ../../nbs/52b_generate.ipynb #8b9bc9e1
 def generate(
     prompt: Annotated[str | None, typer.Argument(help="One user turn. Default: standard input.")] = None,
     model: ModelName = None,
@@ -63,9 +63,11 @@ def generate(
     json: Json = False,
 ) -> None:
     """Answer a prompt, streaming the model's experts from the disk."""
-    options = dict(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+    options: dict[str, Any] = dict(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
+    )
     options |= dict(repetition_penalty=repetition_penalty, presence_penalty=presence_penalty)
-    options |= dict(frequency_penalty=frequency_penalty, stop=stop or None, ignore_eos=ignore_eos, draft=draft)  # type: ignore[arg-type]
+    options |= dict(frequency_penalty=frequency_penalty, stop=stop or None, ignore_eos=ignore_eos, draft=draft)
     Options().with_changes(options)
     budget, request = None if memory is None else parse_size(memory), _prompt(prompt, ids)
     with progress_bar() as progress:

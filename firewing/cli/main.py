@@ -3,8 +3,9 @@
 # %% auto #0
 __all__ = ['COMMANDS', 'build_app', 'main']
 
-# %% ../../nbs/52_cli.ipynb #9d2fc66c
+# %% ../../nbs/52_cli.ipynb #7fbe0731
 import os
+import pkgutil
 import sys
 import warnings
 from importlib import import_module
@@ -14,12 +15,11 @@ from typing import Annotated
 import typer
 
 from ..base.errors import FirewingError
-from .terminal import harmless
+from . import terminal
 
-# %% ../../nbs/52_cli.ipynb #72d79c67
-COMMANDS = {
-    "generate": "generate",
-}
+# %% ../../nbs/52_cli.ipynb #2e7d89ad
+_MODULES = {module.name for module in pkgutil.iter_modules([os.path.dirname(terminal.__file__)])}
+COMMANDS = ["generate", *sorted(_MODULES - {"generate", "main", "terminal"})]
 
 
 def _show_version(asked: bool) -> None:
@@ -39,10 +39,10 @@ def build_app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     for name in arguments[:1] if arguments[:1] and arguments[0] in COMMANDS else COMMANDS:
-        app.command(name)(getattr(import_module(f"firewing.cli.{COMMANDS[name]}"), name))
+        app.command(name)(getattr(import_module(f"firewing.cli.{name}"), name))
     return app
 
-# %% ../../nbs/52_cli.ipynb #2319370b
+# %% ../../nbs/52_cli.ipynb #7e2157ea
 def main(arguments: list[str] | None = None) -> None:
     """The `firewing` command."""
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -55,4 +55,4 @@ def main(arguments: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (FirewingError, OSError, MemoryError, UnicodeError) as error:
-        sys.exit(f"Error: {harmless(str(error)) or 'the machine is out of memory.'}")
+        sys.exit(f"Error: {terminal.harmless(str(error)) or 'the machine is out of memory.'}")

@@ -38,12 +38,17 @@ def write(text: str) -> None:
     """Print text at once, without a line end."""
     print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
 
-# %% ../../nbs/52a_terminal.ipynb #923b0145
+# %% ../../nbs/52a_terminal.ipynb #4a7789e8
 class _Bar:
     def __init__(self) -> None:
         from rich import console, progress
 
-        columns = ["{task.description}", progress.BarColumn(), "{task.fields[amount]}", progress.TimeRemainingColumn()]
+        columns: list[Any] = [
+            "{task.description}",
+            progress.BarColumn(),
+            "{task.fields[amount]}",
+            progress.TimeRemainingColumn(),
+        ]
         self.display = progress.Progress(
             *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
         )

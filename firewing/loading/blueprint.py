@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ARCHITECTURES', 'MAX_DENSE_BYTES', 'build_network', 'stored_shape', 'Blueprint', 'read_blueprint']
 
-# %% ../../nbs/15b_blueprint.ipynb #a3914357
+# %% ../../nbs/15b_blueprint.ipynb #44d99dd8
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -24,7 +24,7 @@ from ..models.qwen.model import Qwen
 from ..ops.matrix import Matrix, matrix_of, matrix_rows
 from ..storage.cache import ExpertCache, ExpertStore
 from ..storage.experts import StreamedExperts
-from ..storage.reader import Reader, Slot
+from ..storage.reader import Slot
 from ..storage.records import Record
 from ..storage.tables import RowTable
 
@@ -63,15 +63,16 @@ def _usable(matrix: Matrix, need: Need) -> Matrix | mx.array:
     mx.eval(values)
     return values
 
-# %% ../../nbs/15b_blueprint.ipynb #3d5997b0
+# %% ../../nbs/15b_blueprint.ipynb #32e645d1
 MAX_DENSE_BYTES = 2**31 - 2**20  # an MLX array has at most 2³¹ - 1 elements along an axis
 
 
 class Blueprint:
     """A model and the place of each of its weights, checked but not read."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog, self.network, self.layout = catalog, build_network(catalog.config), Layout(catalog)
+    def __init__(self, catalog: Catalog, network: Decoder | None = None) -> None:
+        self.catalog, self.layout = catalog, Layout(catalog)
+        self.network = build_network(catalog.config) if network is None else network
         self.needs = {path: need for path, _, _, need in sorted(needs(self.network), key=_in_layer_order)}
         self.places = {path: self._place(path, need) for path, need in self.needs.items()}
         self.expert_paths = [path for path, need in self.needs.items() if need.kind == "experts"]

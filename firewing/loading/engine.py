@@ -30,7 +30,7 @@ def draw_up_ledger(blueprint: Blueprint, store: ExpertStore, budget: int | None,
     slot, vocabulary = store.slot_bytes + Slot.OVERHEAD, blueprint.network.vocab_size
     return Ledger(budget, process, blueprint.dense_bytes, slot, store.layers * store.experts, vocabulary, weight)
 
-# %% ../../nbs/15d_engine.ipynb #248c6512
+# %% ../../nbs/15d_engine.ipynb #7fede9b7
 class Engine:
     """A network, its experts and its budget."""
 
@@ -62,7 +62,7 @@ class Engine:
         return longest_context(self.ledger, self.network.rotary.longest_context, extra)
 
     def read_prompt(self, ids: Sequence[int], state: State, extra: int = 0) -> Iterator[Advance]:
-        """Advance by many tokens, in as few passes as the budget allows. Drop each result before asking for the next."""
+        """Advance by many tokens, in as few passes as the budget allows. Drop each result before taking the next."""
         context = len(state) + len(ids)
         rows = pass_rows(self.ledger, context, len(ids), extra)
         self.make_room(Work(context, rows, extra))

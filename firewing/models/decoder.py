@@ -18,7 +18,7 @@ from .rotary import Rotary
 from .state import Memories, Rows, State, arrays_of
 from ..ops.matrix import matrix_rows
 
-# %% ../../nbs/10_forward.ipynb #4c4987c9
+# %% ../../nbs/10_forward.ipynb #68aae52e
 BLOCK_ROWS = 128
 
 
@@ -31,7 +31,9 @@ class Halfway(NamedTuple):
 
 
 class Layer(nn.Module):
-    experts: Experts
+    @property
+    def experts(self) -> Experts:
+        raise NotImplementedError
 
     def new_memories(self) -> Memories:
         raise NotImplementedError

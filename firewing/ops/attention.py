@@ -6,6 +6,7 @@ __all__ = ['SCORES_AT_ONCE', 'span_attention', 'listed_attention', 'select_keys'
 # %% ../../nbs/11e_attention.ipynb #34870de6
 import mlx.core as mx
 import numpy as np
+
 from .backend import tuned
 
 # %% ../../nbs/11e_attention.ipynb #57b02f88

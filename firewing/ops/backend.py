@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import Any
 
 import mlx.core as mx
+
 from ..base.errors import RequestError, quoted
 from ..base.host import ON_MAC, core_count
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+
 from .backend import extension, tuned
 
 # %% ../../nbs/11b_matrix.ipynb #1b06bcd7

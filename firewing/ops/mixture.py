@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+
 from .backend import extension, tuned
 from .matrix import Matrix, linear
 from .rowwise import activate

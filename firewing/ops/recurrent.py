@@ -5,6 +5,7 @@ __all__ = ['causal_conv', 'gated_delta']
 
 # %% ../../nbs/11f_recurrent.ipynb #0cd0fbc1
 import mlx.core as mx
+
 from .backend import tuned
 from .rowwise import activate
 

@@ -7,6 +7,7 @@ __all__ = ['rms_norm', 'l2_norm', 'activate', 'row_dot', 'rope']
 from collections.abc import Callable
 
 import mlx.core as mx
+
 from .backend import tuned
 
 # %% ../../nbs/11c_rowwise.ipynb #c88082f0

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Module', 'Golden']
 
-# %% ../../nbs/18a_golden.ipynb #ab470756
+# %% ../../nbs/18a_golden.ipynb #604dabf3
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -14,7 +14,6 @@ from ..base.settings import project_root
 from ..loading.blueprint import read_blueprint
 from ..models.decoder import Decoder, Layer, next_blocks, run_layer
 from ..models.state import Memories, Rows
-from ..ops.backend import tuned
 from ..storage.cache import ExpertCache
 from ..storage.policy import LEAST_SLOTS
 from ..storage.reader import Reader

@@ -22,7 +22,7 @@ from ..state import Memories, Rows
 from ...ops.mixture import middle_mean, route
 from ...ops.rowwise import activate
 
-# %% ../../../nbs/14e_qwen.ipynb #f360f39a
+# %% ../../../nbs/14e_qwen.ipynb #adfeede9
 class StreamReader(nn.Module):
     def __init__(self, c: QwenConfig) -> None:
         super().__init__()
@@ -53,6 +53,7 @@ class StreamGate(StreamReader):
 
 def written(opened: Halfway, result: mx.array) -> mx.array:
     """The streams after a block has written its result."""
+    assert opened.gates is not None
     return opened.stream + result[:, None] * opened.gates
 
 # %% ../../../nbs/14e_qwen.ipynb #68003434

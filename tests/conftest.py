@@ -1,0 +1,62 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from firewing.base.errors import CheckpointError
+from firewing.checkpoint.sources import locate
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "fixtures"
+SMALL_MODELS = ["granite-small", "qwen-small", "qwen-odd", "qwen-long"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def run_firewing(*arguments, env=None, **options):
+    """Run the command line of this checkout in a process of its own."""
+    command = [sys.executable, "-c", "from firewing.cli.main import main; main()", *map(str, arguments)]
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    return subprocess.run(command, capture_output=True, text=True, env=env, **{"input": "", **options})
+
+
+def firewing_json(*arguments, **options):
+    """The JSON object that a successful command prints."""
+    result = run_firewing(*arguments, "--json", **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """Copies a fixture, so that a test may damage it."""
+    return lambda name: Path(shutil.copytree(FIXTURES / name, tmp_path / name))
+
+
+@pytest.fixture(scope="session")
+def granite():
+    """The folder of the default model."""
+    try:
+        return locate()
+    except CheckpointError as error:
+        pytest.skip(f"needs the default model, a download of 2.7 GB: {error}")
+
+
+@pytest.fixture(scope="session")
+def qwen_files():
+    """A folder with the target's config and chat template."""
+    if not os.environ.get("FIREWING_QWEN_FILES"):
+        pytest.skip("set FIREWING_QWEN_FILES to a folder with the files of Qwen3.8-Flash-Next")
+    return Path(os.environ["FIREWING_QWEN_FILES"])

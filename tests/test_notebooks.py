@@ -1,0 +1,29 @@
+"""Every notebook runs offline on the committed fixtures."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT
+
+NOTEBOOKS = sorted((ROOT / "nbs").glob("*.ipynb"))
+CHAPTERS = [path for path in NOTEBOOKS if path.name[:3] in ("00_", "10_", "20_", "30_", "40_")]
+OFFLINE = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+
+
+@pytest.mark.parametrize("path", [path for path in NOTEBOOKS if path not in CHAPTERS], ids=lambda path: path.stem)
+def test_notebook(path, tmp_path):
+    """Run as a script, which spares each of many notebooks the start of a kernel."""
+    cells = ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
+    (script := tmp_path / "cells.py").write_text("\n\n".join(cells))
+    result = subprocess.run([sys.executable, script], cwd=path.parent, env=OFFLINE, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
+def test_chapter_through_papermill(path, tmp_path):
+    command = [sys.executable, "-m", "papermill", path, tmp_path / "out.ipynb"]
+    result = subprocess.run(command, cwd=ROOT, env=OFFLINE, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
