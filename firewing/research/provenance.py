@@ -14,6 +14,10 @@ from typing import Any
 import psutil
 
 import firewing.base.host as host
+from ..base.files import read_object
+from ..checkpoint.catalog import twin_kind
+from ..checkpoint.lock import hub_origin
+from ..checkpoint.verification import check_identity
 from ..ops.backend import current_form
 
 # %% ../../nbs/07a_provenance.ipynb #dcdf6dc2
@@ -63,7 +67,11 @@ def library_versions() -> dict[str, str]:
 # %% ../../nbs/07a_provenance.ipynb #07c3c8c7
 def describe_model(folder: Path) -> dict[str, Any]:
     """A model's name and revision, and the SHA-256 of its lock, which is None if it was never locked."""
-    folder = folder.absolute()
-    cached = folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--")
-    name = folder.parents[1].name.removeprefix("models--").replace("--", "/") if cached else folder.name
-    return {"name": name, "revision": folder.name if cached else None, "lock": None}
+    (name, revision), lock = hub_origin(folder), check_identity(folder)
+    model = {"name": name or folder.absolute().name, "revision": revision, "lock": None}
+    if lock:
+        model |= {"revision": revision or lock.revision, "lock": lock.digest}
+    if (folder / "config.json").is_file() and (kind := twin_kind(read_object(folder / "config.json"))):
+        name = str(model["name"])
+        model |= {"name": name if "twin" in name else f"{name}-twin", "twin": f"{kind}, with made-up weights"}
+    return model
