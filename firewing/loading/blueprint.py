@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,7 +17,9 @@ import numpy as np
 from ..base.errors import CheckpointError, quoted
 from ..base.host import Progress, no_progress
 from ..checkpoint.catalog import Catalog, read_catalog
-from .layout import Layout
+from ..checkpoint.manifest import is_pack, open_pack
+from .norms import settle_norms
+from .packed import open_layout
 from ..models.decoder import Decoder
 from ..models.granite import Granite
 from ..models.parts import Need, needs
@@ -26,7 +29,7 @@ from ..storage.cache import ExpertCache, ExpertStore
 from ..storage.experts import StreamedExperts
 from ..storage.reader import Slot
 from ..storage.records import Record
-from ..storage.tables import RowTable
+from ..storage.tables import ResidentTable, RowTable
 
 # %% ../../nbs/15b_blueprint.ipynb #3b7af26e
 ARCHITECTURES: dict[str, Callable[[Mapping[str, Any]], Decoder]] = {
@@ -44,13 +47,13 @@ def build_network(config: Mapping[str, Any]) -> Decoder:
         )
     return ARCHITECTURES[kind](config)
 
-# %% ../../nbs/15b_blueprint.ipynb #f0b70d57
+# %% ../../nbs/15b_blueprint.ipynb #1bd8e057
 def stored_shape(need: Need) -> tuple[int, ...]:
     """The shape that a dense need has in a checkpoint."""
     return (math.prod(need.shape),) if need.kind in ("vector", "gain") else need.shape
 
 
-def _usable(matrix: Matrix, need: Need) -> Matrix | mx.array:
+def _usable(matrix: Matrix, need: Need, norms: str) -> Matrix | mx.array:
     if need.kind == "matrix":
         return matrix
     values = matrix_rows(matrix, mx.arange(matrix.encoding.rows))
@@ -59,7 +62,7 @@ def _usable(matrix: Matrix, need: Need) -> Matrix | mx.array:
     if need.kind == "taps":
         values = mx.contiguous(values.reshape(need.shape[0], -1).T)
     else:
-        values = values.reshape(need.shape) + (1 if need.kind == "gain" else 0)
+        values = values.reshape(need.shape) + (1 if need.kind == "gain" and norms == "raw" else 0)
     mx.eval(values)
     return values
 
@@ -70,22 +73,31 @@ MAX_DENSE_BYTES = 2**31 - 2**20  # an MLX array has at most 2³¹ - 1 elements a
 class Blueprint:
     """A model and the place of each of its weights, checked but not read."""
 
-    def __init__(self, catalog: Catalog, network: Decoder | None = None) -> None:
-        self.catalog, self.layout = catalog, Layout(catalog)
+    def __init__(self, catalog: Catalog, network: Decoder | None = None, norms: str | None = None) -> None:
+        self.catalog, self.layout = catalog, open_layout(catalog)
         self.network = build_network(catalog.config) if network is None else network
         self.needs = {path: need for path, _, _, need in sorted(needs(self.network), key=_in_layer_order)}
         self.places = {path: self._place(path, need) for path, need in self.needs.items()}
         self.expert_paths = [path for path, need in self.needs.items() if need.kind == "experts"]
+        self.scales = {path: self.layout.table_scale(path) for path, need in self.needs.items() if need.kind == "table"}
+        gains = {path: self.places[path] for path, need in self.needs.items() if need.kind == "gain"}
+        self.norms = settle_norms(self.layout, gains, norms)
+        if self.norms == "shifted":  # the sums were rounded, so these are no longer the publisher's weights
+            self.layout.mode = "modified"
+        self._matrices: WeakValueDictionary[str, Matrix] = WeakValueDictionary()
+
+    def _name(self, path: str) -> str:
+        return "embed_tokens.weight" if path == "lm_head.weight" and self.network.tied else path
 
     def _place(self, path: str, need: Need) -> Any:
         if need.kind == "experts":
             return self.layout.experts(path, *need.shape[:3])
-        if need.kind == "table":
+        if need.kind == "table" and not self.layout.is_dense(path):
             return self.layout.table(path, *need.shape)
         if need.kind == "integers":
             return self.layout.integers(path, need.shape)
-        name = "embed_tokens.weight" if path == "lm_head.weight" and self.network.tied else path
-        record = Record([self.layout.matrix(name, stored_shape(need))], alignment=64)
+        name = self._name(path)
+        record = self.layout.record([self.layout.matrix(name, stored_shape(need))], alignment=64)
         if record.room > MAX_DENSE_BYTES:
             raise CheckpointError(
                 f"{name} takes {record.room:,} bytes; the limit for a dense weight is {MAX_DENSE_BYTES:,}."
@@ -115,15 +127,14 @@ class Blueprint:
         need, place = self.needs[path], self.places[path]
         if need.kind == "experts":
             return StreamedExperts(cache, self.expert_paths.index(path))
-        if need.kind == "table":
-            return RowTable(place, cache.reader)
-        slot = Slot(place.room)
+        if need.kind == "table" and not isinstance(place, Record):
+            scale = self.scales[path]
+            return RowTable(place, cache.reader, float(scale.read(cache.reader)[0].values()) if scale else 1.0)
+        if (matrix := self._matrices.get(name := self._name(path))) is None:  # a head may share a table's memory
+            matrix = self._matrices[name] = place.read(cache.reader)[0]
         if need.kind == "integers":
-            cache.reader.read(place, slot.bytes)
-            return slot.bytes[place.lead : place.lead + place.size].copy().view(np.int64)
-        for read in place.fill(cache.reader, slot):
-            read.result()
-        return _usable(place.matrices(slot)[0], need)
+            return np.array(matrix.part(0, mx.uint8, matrix.encoding.rows, 1)).ravel().view(np.int64)
+        return ResidentTable(matrix) if need.kind == "table" else _usable(matrix, need, self.norms)
 
     def fill(self, module: nn.Module, cache: ExpertCache, prefix: str = "", progress: Progress = no_progress) -> None:
         """Give weights to the whole network, or to a module that stands for the part of it at `prefix`."""
@@ -139,6 +150,12 @@ def _in_layer_order(entry: tuple[Any, ...]) -> list[str]:
     return [part.zfill(8) if part.isdigit() else part for part in entry[0].split(".")]
 
 
-def read_blueprint(folder: Path) -> Blueprint:
-    """The blueprint of a checkpoint folder."""
-    return Blueprint(read_catalog(folder))
+def read_blueprint(folder: Path, norms: str | None = None) -> Blueprint:
+    """The blueprint of a checkpoint or a pack. `norms` settles how a conversion stores its gains."""
+    try:
+        catalog = read_catalog(folder)
+    except CheckpointError:
+        if is_pack(folder):
+            open_pack(folder)  # which can name the damaged record
+        raise
+    return Blueprint(catalog, norms=norms)
