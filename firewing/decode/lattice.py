@@ -12,7 +12,7 @@ import numpy as np
 # %% ../../nbs/25c_lattice.ipynb #1378b73a
 @dataclass(frozen=True)
 class Lattice:
-    """`candidates` and `unary` are [n, K]. `edges[i]` is [predecessor, candidate]: [1, K] from the anchor, then [K, K]."""
+    """`candidates` and `unary` are [n, K]. `edges[i]` is [predecessor, candidate]: [1, K] first, then [K, K]."""
 
     candidates: np.ndarray
     unary: np.ndarray

@@ -19,7 +19,7 @@ from .forced_ids import ID_LIMIT, parse_id
 # %% ../../nbs/25b_trace.ipynb #4d3145a8
 @dataclass(frozen=True)
 class TracedWindow:
-    """The inputs of one pass, rejected drafts included. `position` is that of row 0, counted from the prompt's start."""
+    """The inputs of one pass, rejected drafts included. `position` is that of row 0, prompt included."""
 
     request: int
     position: int
