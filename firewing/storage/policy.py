@@ -22,8 +22,8 @@ def layer_shares(slots: int, layers: int, experts: int, top: int) -> list[int]:
     each, odd = divmod(max(0, slots - passing_slots(top)), layers)
     return [each + (layer >= layers - odd) for layer in range(layers)]
 
-# %% ../../nbs/33a_policy.ipynb #3f8c2ff1
-DECAY = 0.85
+# %% ../../nbs/33a_policy.ipynb #1bea6beb
+DECAY = 0.95
 
 
 class Popularity:
