@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..api.laboratory import refuse_overwriting
 from ..api.model import Model, Prepared
 from ..api.options import Options
 from ..api.replies import Reply
@@ -19,14 +20,18 @@ from ..base.sizes import format_size, parse_size
 from ..chat.prompts import MAX_PROMPT_CHARACTERS, Prompt, plain_messages, read_ids
 from .terminal import Json, Memory, ModelName, print_json, progress_bar, write
 
-# %% ../../nbs/52b_generate.ipynb #522ffd5c
+# %% ../../nbs/52b_generate.ipynb #851dc9bf
 def summary(reply: Reply) -> str:
     """The line that closes an answer."""
     stats, count = reply.stats, len(reply.token_ids)
+    drafts = (
+        f"accepted {stats.accepted_drafts} of {stats.drafted_tokens} drafts, A {stats.tokens_per_window:.2f}, "
+        f"U {stats.expert_union:.2f}, A/U {stats.tokens_per_union:.2f} | "
+    )
     return (
         f"{count} token{'s' * (count != 1)} at {stats.decode_tokens_per_second:.1f} tokens/s | "
         f"prefill {stats.prefill_tokens_per_second:.1f} tokens/s | cache hit rate {stats.cache_hit_rate:.0%} | "
-        f"peak memory {format_size(stats.peak_memory_bytes)} | {reply.mode} mode"
+        f"{drafts if stats.drafted_tokens else ''}peak memory {format_size(stats.peak_memory_bytes)} | {reply.mode} mode"
     )
 
 
@@ -59,7 +64,15 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(help="End the answer before this text. May be repeated.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Run on to --max-tokens.")] = False,
-    draft: Annotated[str | None, typer.Option(help="none.")] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="none, mtp, lookup, or a DFlash folder or Hub id. Default: mtp, else lookup.")
+    ] = None,
+    draft_tokens: Annotated[int | None, typer.Option(help="Drafts to a window. Default: as many as pay.")] = None,
+    mtp_norm: Annotated[str | None, typer.Option(help="The MTP head's input norm: stream (default) or whole.")] = None,
+    force_ids: Annotated[Path | None, typer.Option(help="Make the answer these token ids: text or int32.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Append every verified window to this file.")] = None,
+    force_windows: Annotated[Path | None, typer.Option(help="Verify the windows of this trace.")] = None,
+    capture: Annotated[Path | None, typer.Option(help="Write DFlash2's scores here, for `replay`.")] = None,
     json: Json = False,
 ) -> None:
     """Answer a prompt, streaming the model's experts from the disk."""
@@ -68,13 +81,16 @@ def generate(
     )
     options |= dict(repetition_penalty=repetition_penalty, presence_penalty=presence_penalty)
     options |= dict(frequency_penalty=frequency_penalty, stop=stop or None, ignore_eos=ignore_eos, draft=draft)
+    controls = dict(force_ids=force_ids, force_windows=force_windows, trace=trace, capture=capture)
+    options |= dict(draft_tokens=draft_tokens, mtp_norm=mtp_norm, **controls)
     Options().with_changes(options)
+    refuse_overwriting({"ids": ids, **controls})
     budget, request = None if memory is None else parse_size(memory), _prompt(prompt, ids)
     with progress_bar() as progress:
         prepared = Prepared(model, progress)
-        prepared.check_length(len(prepared.prompter.ids(request)), max_tokens or 1)
+        checked = prepared.check(request, options)
         with Model(prepared, budget, progress) as loaded:
-            for piece in loaded.stream(request, **options):
+            for piece in loaded._start(checked):
                 if not json:
                     write(piece.text if prepared.prompter.tokenizer else "".join(f"{n} " for n in piece.token_ids))
     assert piece.reply
@@ -83,3 +99,5 @@ def generate(
     else:
         write("\n")
         print(summary(piece.reply), file=sys.stderr)
+    if force_ids or force_windows or trace:
+        print(piece.reply.work, file=sys.stderr)
