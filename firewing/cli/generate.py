@@ -31,7 +31,8 @@ def summary(reply: Reply) -> str:
     return (
         f"{count} token{'s' * (count != 1)} at {stats.decode_tokens_per_second:.1f} tokens/s | "
         f"prefill {stats.prefill_tokens_per_second:.1f} tokens/s | cache hit rate {stats.cache_hit_rate:.0%} | "
-        f"{drafts if stats.drafted_tokens else ''}peak memory {format_size(stats.peak_memory_bytes)} | {reply.mode} mode"
+        f"{drafts if stats.drafted_tokens else ''}"
+        f"peak memory {format_size(stats.peak_memory_bytes)} | {reply.mode} mode"
     )
 
 
