@@ -18,7 +18,8 @@ from ..base.errors import CheckpointError, quoted
 from ..base.host import Progress, no_progress
 from ..checkpoint.catalog import Catalog, read_catalog
 from ..checkpoint.manifest import is_pack, open_pack
-from .norms import settle_norms
+from .addresses import addressing
+from .norms import is_conversion, settle_norms
 from .packed import open_layout
 from ..models.decoder import Decoder
 from ..models.granite import Granite
@@ -27,6 +28,7 @@ from ..models.qwen.model import Qwen
 from ..ops.matrix import Matrix, matrix_of, matrix_rows
 from ..storage.cache import ExpertCache, ExpertStore
 from ..storage.experts import StreamedExperts
+from ..storage.planes import CompressedRecord
 from ..storage.reader import Slot
 from ..storage.records import Record
 from ..storage.tables import ResidentTable, RowTable
@@ -80,8 +82,7 @@ class Blueprint:
         self.places = {path: self._place(path, need) for path, need in self.needs.items()}
         self.expert_paths = [path for path, need in self.needs.items() if need.kind == "experts"]
         self.scales = {path: self.layout.table_scale(path) for path, need in self.needs.items() if need.kind == "table"}
-        gains = {path: self.places[path] for path, need in self.needs.items() if need.kind == "gain"}
-        self.norms = settle_norms(self.layout, gains, norms)
+        self.norms = settle_norms(self.layout, any(need.kind == "gain" for need in self.needs.values()), norms)
         if self.norms == "shifted":  # the sums were rounded, so these are no longer the publisher's weights
             self.layout.mode = "modified"
         self._matrices: WeakValueDictionary[str, Matrix] = WeakValueDictionary()
@@ -94,6 +95,8 @@ class Blueprint:
             return self.layout.experts(path, *need.shape[:3])
         if need.kind == "table" and not self.layout.is_dense(path):
             return self.layout.table(path, *need.shape)
+        if need.kind == "integers" and not self.layout.find(path) and is_conversion(self.layout):
+            return addressing(self.catalog.config, path)[path.rpartition(".")[2]]
         if need.kind == "integers":
             return self.layout.integers(path, need.shape)
         name = self._name(path)
@@ -119,8 +122,11 @@ class Blueprint:
         """The experts of all layers. Looking at each one checks those that are stored one by one."""
         layers = [self.places[path] for path in self.expert_paths]
         experts, _, _, top = self.needs[self.expert_paths[0]].shape
-        largest = max(record(expert).room for record in layers for expert in range(experts))
-        return ExpertStore(lambda layer, expert: layers[layer](expert), len(layers), experts, top, largest)
+        largest = compressed = 0
+        for record in (layer(expert) for layer in layers for expert in range(experts)):
+            largest = max(largest, record.room)
+            compressed = max(compressed, record.seal.extent.size if isinstance(record, CompressedRecord) else 0)
+        return ExpertStore(lambda layer, expert: layers[layer](expert), len(layers), experts, top, largest, compressed)
 
     def read(self, path: str, cache: ExpertCache) -> Any:
         """What the need at `path` becomes."""
@@ -130,6 +136,8 @@ class Blueprint:
         if need.kind == "table" and not isinstance(place, Record):
             scale = self.scales[path]
             return RowTable(place, cache.reader, float(scale.read(cache.reader)[0].values()) if scale else 1.0)
+        if isinstance(place, np.ndarray):
+            return place
         if (matrix := self._matrices.get(name := self._name(path))) is None:  # a head may share a table's memory
             matrix = self._matrices[name] = place.read(cache.reader)[0]
         if need.kind == "integers":

@@ -14,6 +14,7 @@ from typing import Any
 from ..base.errors import CheckpointError, quoted
 from ..checkpoint.catalog import Catalog
 from ..checkpoint.headers import Tensor
+from .addresses import addressing
 from ..ops.matrix import Encoding
 from ..storage.reader import Extent
 from ..storage.records import Record, Stored
@@ -176,10 +177,12 @@ class Layout:
 
     def table(self, path: str, rows: int, width: int) -> list[Piece]:
         pieces = [self.piece(name, width) for name in self.piece_paths(path)]
-        per_head = ".shard_" not in self.tensor(self.piece_paths(path)[0]).name and len(pieces) > 1
-        if (found := sum(piece.encoding.rows for piece in pieces)) != rows and not (
-            per_head and 0 < rows - found < 128
-        ):
+        sizes = [piece.encoding.rows for piece in pieces]
+        if re.search(r"ngram_embedding\.0\.weight$", self.tensor(self.piece_paths(path)[0]).name):  # one for each head
+            if sizes != addressing(self.catalog.config, path)["ngram_heads_vocab_sizes"].tolist():
+                raise CheckpointError(f"{self.catalog.folder}: the heads of {path} are not of the config's sizes.")
+            return pieces
+        if (found := sum(sizes)) != rows:
             raise CheckpointError(
                 f"{self.catalog.folder}: {path} has {found:,} rows, but config.json implies the shape {[rows, width]}."
             )

@@ -5,6 +5,7 @@ __all__ = ['CONVENTIONS', 'WITNESS', 'convention_of', 'is_conversion', 'settle_n
 
 # %% ../../nbs/15e_norms.ipynb #3f44f99c
 import os
+import re
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -15,11 +16,10 @@ from ..base.errors import CheckpointError, RequestError, quoted
 from .layout import Layout
 from .packed import PackLayout
 from ..storage.reader import Reader
-from ..storage.records import Record
 
 # %% ../../nbs/15e_norms.ipynb #ec9306f2
 CONVENTIONS = ("raw", "shifted")
-WITNESS = "attn_hyper_connection.hc_norm.weight"
+WITNESS = re.compile(r"layers\.\d+\.attn_hyper_connection\.hc_norm\.weight")
 
 
 def convention_of(means: Sequence[float]) -> str | None:
@@ -41,23 +41,24 @@ def is_conversion(layout: Layout) -> bool:
     )
 
 
-def settle_norms(layout: Layout, gains: dict[str, Record], choice: str | None = None) -> str:
-    """The convention of these gains. `choice`, or else FIREWING_NORMS, overrules the values."""
+def settle_norms(layout: Layout, has_gains: bool, choice: str | None = None) -> str:
+    """The convention of a checkpoint's gains. `choice`, or else FIREWING_NORMS, overrules the values."""
     choice = str(choice or os.environ.get("FIREWING_NORMS", "")).strip().lower() or "auto"
     if choice not in (*CONVENTIONS, "auto"):
         raise RequestError(f"{quoted(choice)} is no norm convention. Use raw, shifted or auto.")
     if isinstance(layout, PackLayout):
         return layout.manifest.norms
-    if not gains or not is_conversion(layout):
+    if not has_gains or not is_conversion(layout):
         return "raw"
     if choice != "auto":
         return choice
-    witnesses = [record for path, record in gains.items() if path.startswith("layers.") and path.endswith(WITNESS)]
+    found = {path: tensor.shape for path, tensor in layout.tensors.items() if WITNESS.fullmatch(path)}
+    witnesses = [layout.record([layout.matrix(path, shape)]) for path, shape in found.items() if len(shape) == 1]
     with closing(Reader(1)) as reader:
         means = [float(np.mean(np.array(it.read(reader)[0].values().astype(mx.float32)))) for it in witnesses]
-    if not means or (found := convention_of(means)) is None:
+    if not means or (verdict := convention_of(means)) is None:
         raise CheckpointError(
             f"Cannot tell whether {layout.catalog.folder} stores its norms as w (raw) or as 1 + w (shifted). "
             "Its model card may say. Settle it with FIREWING_NORMS=raw or FIREWING_NORMS=shifted."
         )
-    return found
+    return verdict

@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['spelled', 'encoding_of', 'laid_out', 'PackLayout', 'open_layout']
 
-# %% ../../nbs/35b_packed.ipynb #3ded16e5
+# %% ../../nbs/35b_packed.ipynb #0ca779dd
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -48,7 +49,10 @@ class PackLayout(Layout):
         self.manifest = manifest = open_pack(folder := catalog.folder)
         places = [(folder / file["name"], unit) for file in manifest.files for unit in file["units"]]
         self.units: dict[str, tuple[Path, Entry]] = {path_of(unit["name"]): (file, unit) for file, unit in places}
-        self.seals = [self._seal(file, unit, 0) for file, unit in places if unit["kind"] == "dense"]
+        self.seals: dict[Path, list[Seal]] = {}  # those of dense tensors, in the order of their bytes
+        for file, unit in places:
+            if unit["kind"] == "dense":
+                self.seals.setdefault(file, []).append(self._seal(file, unit, 0))
         homes = {name: (file, unit["records"][0][0]) for file, unit in places for name in unit["tensors"]}
         tensors = {name: Tensor(name, it[0], tuple(it[1]), *homes[name]) for name, it in manifest.tensors.items()}
         super().__init__(replace(catalog, tensors=tensors))
@@ -67,11 +71,11 @@ class PackLayout(Layout):
         return path in self.units and self.units[path][1]["kind"] == "dense"
 
     def record(self, matrices: Sequence[Stored], alignment: int = 4) -> Record:
-        def covers(extent: Extent) -> bool:
-            return any(0 <= part.offset - extent.offset < extent.size and part.file == extent.file for part in parts)
+        def seal_over(part: Extent) -> Seal:
+            seals = self.seals[part.file]
+            return seals[bisect_right(seals, part.offset, key=lambda seal: seal.extent.offset) - 1]
 
-        parts = [part for matrix in matrices for part in matrix.parts]
-        return Record(matrices, alignment, [seal for seal in self.seals if covers(seal.extent)])
+        return Record(matrices, alignment, [seal_over(part) for matrix in matrices for part in matrix.parts])
 
     def _matrix(self, path: str, shape: Sequence[int]) -> Stored:
         plain, (file, unit) = super()._matrix(path, shape), self._unit(path, "dense")

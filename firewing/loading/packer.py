@@ -19,10 +19,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ..base.disk import require_disk
 from ..base.errors import CheckpointError, FirewingError, RequestError, quoted
 from ..base.files import atomic_file
 from ..base.host import Progress, no_progress
-from ..base.sizes import format_size
 from ..checkpoint import manifest as packs
 from ..checkpoint.lock import Lock, identity, list_files, make_lock, parse_lock, read_lock, write_lock
 from ..checkpoint.manifest import JOURNAL_FILE, MANIFEST_FILE, SOURCE_LOCK_FILE, Entry, Manifest, file_checksum
@@ -165,15 +165,6 @@ def _check_destination(source: Path, out: Path) -> None:
         raise RequestError(f"{out} already exists and is not empty. Name a new folder for the pack.")
 
 
-def _check_space(out: Path, needed: int) -> None:
-    free = shutil.disk_usage(next(folder for folder in (out, *out.absolute().parents) if folder.exists())).free
-    if (needed := int(needed * 1.01)) > free:
-        raise FirewingError(
-            f"Not enough disk space for {out}: the pack needs about {format_size(needed, round_up=True)} more, and "
-            f"{format_size(free)} is free. Free some, or choose another disk or a smaller format."
-        )
-
-
 def _stamps(folder: Path) -> dict[str, list[int]]:
     return {name: list(identity(folder / name)[1:]) for name in list_files(folder)}
 
@@ -225,7 +216,8 @@ def _pack(blueprint: Blueprint, out: Path, format: str, progress: Progress) -> P
         raise RequestError(f"{out} already holds a pack of {what}. Delete it, or name a new folder.")
     expected = sum(unit.expected_bytes for units in plan.values() for unit in units)
     expected += sum((source / name).stat().st_size for name in side_files(source))
-    _check_space(out, expected - sum((out / name).stat().st_size for name in plan if (out / name).exists()))
+    there = sum((out / name).stat().st_size for name in plan if (out / name).exists())
+    require_disk(out, max(0, expected - there), "the pack", "Free some, or choose another disk or a smaller format.")
     known = parse_lock(earlier["lock"], out) if earlier else None
     lock = known if known and earlier and earlier.get("stamps") == stamps else make_lock(source, progress)
     if known and known.files != lock.files:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Wave', 'ExpertStore', 'Counts', 'SlotPool', 'ExpertCache']
 
-# %% ../../nbs/33b_cache.ipynb #bd34b8ac
+# %% ../../nbs/33b_cache.ipynb #9cc1031c
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -15,11 +15,13 @@ import numpy as np
 
 from ..base.host import Progress, no_progress
 from ..ops.mixture import Bank, Expert
-from .policy import Foresight, Popularity, layer_shares
-from .reader import Reader, Slot
+from .planes import CompressedRecord
+from .policy import Foresight, Popularity, layer_shares, passing_slots
+from .reader import PAGE, Reader, Slot
 from .records import Record
+from .shelf import Shelf, compressed_share
 
-# %% ../../nbs/33b_cache.ipynb #725d73df
+# %% ../../nbs/33b_cache.ipynb #178b2a09
 @dataclass(frozen=True)
 class ExpertStore:
     """Where a model's experts are. `record(layer, expert)` holds gate, up and down, and fits `slot_bytes`."""
@@ -29,6 +31,7 @@ class ExpertStore:
     experts: int
     top: int
     slot_bytes: int
+    compressed_bytes: int = 0  # the largest record, where records are compressed
 
 
 @dataclass
@@ -57,7 +60,7 @@ class _Held(NamedTuple):
 
 Wave = dict[int, Expert]
 
-# %% ../../nbs/33b_cache.ipynb #130720c8
+# %% ../../nbs/33b_cache.ipynb #38c6201c
 class SlotPool:
     """The slots, and which experts they hold."""
 
@@ -69,19 +72,29 @@ class SlotPool:
         self._slots: list[Slot] = []
         self._free: list[Slot] = []
         self._banks: dict[int, Bank] = {}
+        self.shelves, self._shelf_slots = [Shelf() for _ in range(store.layers)], 0
+        self.compressed_share = compressed_share() if store.compressed_bytes else 0.0
 
     @property
     def slot_count(self) -> int:
-        return len(self._slots)
+        """The memory in use, in slots."""
+        shelved = sum(entry.frames.size for shelf in self.shelves for entry in shelf.entries.values())
+        return len(self._slots) + shelved // (self.store.slot_bytes + Slot.OVERHEAD)
 
-    def _start(self, layer: int, expert: int) -> _Arrival | None:
-        if not self._free and len(self._slots) < self.capacity:
+    def _start(self, layer: int, expert: int, ahead: bool = False) -> _Arrival | None:
+        if not self._free and len(self._slots) < self.capacity - self._shelf_slots:
             self._slots.append(Slot(self.store.slot_bytes))
             self._free.append(self._slots[-1])
         if not self._free:
             return None
         slot, record = self._free.pop(), self.store.record(layer, expert)
-        return _Arrival(slot, record, record.fill(self.reader, slot))
+        if not ((shelf := self.shelves[layer]).capacity and isinstance(record, CompressedRecord)):
+            return _Arrival(slot, record, record.fill(self.reader, slot))
+        scores = self.popularity[layer].scores
+        score = scores[expert] + ahead  # a guess has not been counted yet
+        passes = sum(scores[other] >= score for other in self.held[layer]) >= self.shares[layer]
+        wanted = passes and shelf.wants(score, scores)
+        return _Arrival(slot, record, shelf.fill(expert, record, self.reader, slot, scores, wanted))
 
     def _hold(self, layer: int, expert: int, arrival: _Arrival) -> None:
         for read in arrival.reads:
@@ -99,15 +112,23 @@ class SlotPool:
         mx.synchronize()
         for layer, held in enumerate(self.held):
             self._release(layer, set(held) - self.popularity[layer].best(set(held), self.shares[layer]))
+            self.shelves[layer].trim(self.popularity[layer].scores, self.shelves[layer].capacity)
         taken = {entry.slot for held in self.held for entry in held.values()}
-        self._free = [slot for slot in self._slots if slot not in taken][: self.capacity - len(taken)]
+        self._free = [slot for slot in self._slots if slot not in taken][
+            : self.capacity - self._shelf_slots - len(taken)
+        ]
         self._slots = [*taken, *self._free]
 
     def resize(self, slots: int) -> None:
         """Hold at most this many slots from now on."""
         store = self.store
         if (slots := min(slots, store.layers * store.experts)) != self.capacity:
-            self.capacity, self.shares = slots, layer_shares(slots, store.layers, store.experts, store.top)
+            spare = max(0, slots - passing_slots(store.top)) if slots < store.layers * store.experts else 0
+            self.capacity, self._shelf_slots = slots, int(spare * self.compressed_share)
+            self.shares = layer_shares(slots - self._shelf_slots, store.layers, store.experts, store.top)
+            each, odd = divmod(self._shelf_slots * store.slot_bytes // (store.compressed_bytes + PAGE), store.layers)
+            for layer, shelf in enumerate(self.shelves):
+                shelf.capacity = each + (layer < odd)
             self.settle()
             mx.clear_cache()
 
@@ -117,7 +138,7 @@ class SlotPool:
             self._banks[layer] = Bank([self.held[layer][expert].expert for expert in range(self.store.experts)])
         return self._banks.get(layer)
 
-# %% ../../nbs/33b_cache.ipynb #2114d2f3
+# %% ../../nbs/33b_cache.ipynb #6499674b
 class ExpertCache(SlotPool):
     def __init__(self, store: ExpertStore, reader: Reader) -> None:
         super().__init__(store, reader)
@@ -160,7 +181,7 @@ class ExpertCache(SlotPool):
         return deque(expert for expert, rank in self._guesses.items() if self.foresight.trusts(rank))
 
     def _start_all(self, layer: int, queue: deque[int], arrivals: dict[int, _Arrival]) -> None:
-        while queue and (arrival := self._start(layer, queue[0])):
+        while queue and (arrival := self._start(layer, queue[0], arrivals is self._early)):
             arrivals[queue.popleft()] = arrival
 
     def visit(self, layer: int, indices: np.ndarray, upcoming: np.ndarray | None = None) -> Iterator[Wave]:
@@ -190,6 +211,8 @@ class ExpertCache(SlotPool):
                     ready.add(expert)
         self._start_all(layer + 1, ahead, self._early)
         self.counts.read_ahead += len(self._early)
+        for expert in staying & self.shelves[layer].entries.keys():
+            del self.shelves[layer].entries[expert]
 
     def read_everything(self, progress: Progress = no_progress) -> None:
         """Fill a cache that has room for the whole model."""
