@@ -106,7 +106,9 @@ def score(
     about = {"model": frozen.model, "source": frozen.source, "sha256": frozen.sha256, "cases": frozen.total}
     name = describe_model(prepared.folder)["name"]
     command, details = command_line("score", reference, model=name, memory=memory, cases=cases), {"reference": about}
-    evidence = new_evidence("score", "endpoint", command, prepared.folder, samples, mode=mode, settings=details)
+    whole = len(samples) == frozen.total  # a part, or another reference, never takes the place of a full scoring
+    experiment = f"score ({frozen.sha256[:12]}{'' if whole else ', in part'})"
+    evidence = new_evidence(experiment, "endpoint", command, prepared.folder, samples, mode=mode, settings=details)
     report = {"model": name, "mode": mode, **details, "overall": figures(samples), "slices": slice_figures(samples)}
     report["gates"] = [asdict(each) for each in fidelity_verdicts(samples)]
     report["evidence"] = str(save_evidence(evidence)) if save else None

@@ -58,6 +58,8 @@ class Evidence:
         for value, allowed in ((self.kind, KINDS), (self.mode, MODES), (self.start, STARTS)):
             if value not in allowed:
                 raise EvidenceError(f"A record has {quoted(value)} where it needs one of {', '.join(allowed)}.")
+        if not isinstance(self.model.get("name"), str) or not all(isinstance(each, dict) for each in self.samples):
+            raise EvidenceError("A record's model needs a name, and each of its samples must be an object.")
 
     @property
     def caption(self) -> str:
@@ -97,12 +99,20 @@ def read_index(folder: Path) -> dict[str, str]:
     return records
 
 
+def _title(record: Evidence, sha: str) -> str:
+    return f"{record.experiment} on {record.model['name']}" + (f", failed {sha[:12]}" if record.failure else "")
+
+
 def save_evidence(record: Evidence, folder: Path | None = None) -> Path:
     """Store a record, and make it the current one."""
     folder = folder or evidence_folder()
-    data = json.dumps(asdict(record), allow_nan=False, separators=(",", ":")).encode() + b"\n"
-    sha = hashlib.sha256(data).hexdigest()
-    title = f"{record.experiment} on {record.model['name']}" + (f", failed {sha[:12]}" if record.failure else "")
+    try:
+        data = json.dumps(asdict(record), allow_nan=False, separators=(",", ":")).encode() + b"\n"
+    except (TypeError, ValueError) as cause:
+        raise EvidenceError(f"The record of {record.experiment} cannot be stored: {cause}.") from cause
+    if len(data) > MAX_TEXT_BYTES:
+        raise EvidenceError(f"The record of {record.experiment} cannot be stored: it is over {MAX_TEXT_BYTES:,} bytes.")
+    title = _title(record, sha := hashlib.sha256(data).hexdigest())
     folder.mkdir(parents=True, exist_ok=True)
     guard = os.open(folder, os.O_RDONLY)
     try:
@@ -135,10 +145,20 @@ def read_record(path: Path) -> Evidence:
     return Evidence(**fields)
 
 
+def _indexed(folder: Path, title: str, sha: str) -> Evidence:
+    if _title(record := read_record(folder / f"{sha}.json"), sha) != title:
+        raise EvidenceError(f"{folder / 'index.json'} has another record under the title {quoted(title)}. Restore it.")
+    return record
+
+
 def all_evidence(folder: Path | None = None) -> dict[str, Evidence]:
     """Every current record, verified, by its SHA-256."""
     folder = folder or evidence_folder()
-    return {sha: read_record(folder / f"{sha}.json") for sha in read_index(folder).values()}
+    records = {sha: _indexed(folder, title, sha) for title, sha in read_index(folder).items()}
+    for path in folder.glob("[0-9a-f]" * 64 + ".json"):
+        if path.stem not in records and read_record(path).failure:
+            raise EvidenceError(f"{path} is a failed run that index.json leaves out. Restore the index.")
+    return records
 
 
 def read_evidence(experiment: str, model: str | None = None, folder: Path | None = None) -> Evidence:
@@ -146,4 +166,4 @@ def read_evidence(experiment: str, model: str | None = None, folder: Path | None
     folder, title = folder or evidence_folder(), f"{experiment} on {model or settings()['model']['default']}"
     if title not in (index := read_index(folder)):
         raise EvidenceError(f"{folder} has no record of {title}.")
-    return read_record(folder / f"{index[title]}.json")
+    return _indexed(folder, title, index[title])

@@ -42,6 +42,8 @@ def prompt_ids(prompter: Prompter, request: Mapping[str, Any]) -> list[int]:
     messages, options = request["messages"], request.get("chat_template_kwargs", {})
     if not all(isinstance(message, dict) for message in messages) or not isinstance(options, dict):
         raise RequestError("Each message, and chat_template_kwargs, must be a JSON object.")
+    if taken := {"self", "prompt", "messages"} & set(options):
+        raise RequestError(f"chat_template_kwargs cannot set {min(taken)}.")
     parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
     if any(not isinstance(part, dict) or part.get("type") != "text" for part in parts):
         raise RequestError("Only text can be teacher-forced, and this request has an image or a video.")

@@ -44,13 +44,17 @@ def ask_endpoint(url: str, request: Request) -> dict[str, Any]:
         if key := os.environ.get("FIREWING_API_KEY", "").strip():
             post.add_unredirected_header("Authorization", f"Bearer {key}")
         with urllib.request.urlopen(post, timeout=3600) as response:
-            return parse_json(response.read(MAX_TEXT_BYTES), f"The response of {address}", ScoreError)
+            answer = parse_json(response.read(MAX_TEXT_BYTES), f"The response of {address}", ScoreError)
     except urllib.error.HTTPError as cause:
         raise ScoreError(f"{address} answered {cause.code}: {quoted(cause.read(300), 300)}.") from cause
     except (OSError, HTTPException) as cause:
         raise ScoreError(f"Cannot reach {address}: {getattr(cause, 'reason', cause)}.") from cause
     except ValueError:  # its text may hold the key
         raise ScoreError(f"Cannot ask {address}: the address or FIREWING_API_KEY is malformed.") from None
+    match answer:
+        case {"choices": [{"logprobs": {"content": [{"top_logprobs": [*top]}, *_]}}, *_]} if len(top) >= TOP:
+            return answer
+    raise ScoreError(f"{address} gives no log-probabilities for {TOP} alternatives, so it cannot be a reference.")
 
 # %% ../../nbs/09b_recording.ipynb #1edad6a7
 def _step(logits: np.ndarray, token: int, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -94,6 +98,8 @@ def ask_transformers(
     import torch
     import transformers
 
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     model, theirs = reference_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
     for first in range(0, len(requests), batch):
         group = requests[first : first + batch]
@@ -109,8 +115,8 @@ def ask_transformers(
         while running:
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             with earliest_ties():
-                out = model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1)
-            ids, cache = out.logits.argmax(-1), out.past_key_values
+                out = model(ids, attention_mask=mask, position_ids=positions, cache=cache, logits_to_keep=1)
+            ids, cache = out.logits.argmax(-1), out.cache
             mask = torch.cat([mask, torch.ones_like(ids)], 1)
             for n in sorted(running):
                 steps[n].append(_step(out.logits[n, 0].numpy(), int(ids[n]), tokenizer))

@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 
 import firewing.base.host as host
-from ..api.model import load
+from ..api.model import Model, Prepared
 from ..base.errors import FirewingError
+from ..base.sizes import parse_size
 from ..chat.prompts import Prompter
 from .safety import Policy, Watch
 
@@ -55,18 +56,21 @@ class Job:
     policy: Policy = field(default_factory=Policy)
 
 
-def _samples(job: Job) -> Iterator[dict[str, Any]]:
+def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
     options = {"max_tokens": 32, "temperature": 0, "ignore_eos": True, **job.options}
     began = time.perf_counter()
-    with load(job.model, job.memory) as model:
+    prepared = Prepared(job.model)
+    if isinstance(job.prompt, int):
+        prepared.check_length(job.prompt, options["max_tokens"] or 1)
+    report(mode=prepared.blueprint.layout.mode)
+    with Model(prepared, None if job.memory is None else parse_size(job.memory)) as model:
         if job.setup:
             pkgutil.resolve_name(job.setup)(model)
         loading = time.perf_counter() - began
         for run in count():
             prompt = job.prompt
             if isinstance(prompt, int):
-                model._prepared.check_length(prompt, options["max_tokens"])
-                prompt = prompt_of_length(model._prepared.prompter, prompt, job.first_run + run)
+                prompt = prompt_of_length(prepared.prompter, prompt, job.first_run + run)
             reply = model.generate(prompt, **options)
             began = began if run else time.perf_counter()
             sample = {"start": "warm" if run else "cold", "mode": reply.mode, "load_seconds": loading}
@@ -96,13 +100,13 @@ def work() -> None:
 
     def keep_watch() -> None:
         while os.getppid() == parent:
-            safe_readings()
             time.sleep(0.2)
+            safe_readings()
         os._exit(1)
 
     threading.Thread(target=keep_watch, daemon=True).start()
     try:
-        for sample in _samples(job):
+        for sample in _samples(job, report):
             report(sample=sample | safe_readings())
     except FirewingError as error:
         report(error=str(error))
@@ -115,6 +119,7 @@ class Outcome:
     samples: list[dict[str, Any]] = field(default_factory=list)
     failure: str | None = None
     breach: dict[str, Any] | None = None  # the readings, if host safety was the cause
+    mode: str = "exact"  # of the model's weights
 
 
 def run_job(job: Job, env: Mapping[str, str] | None = None, on_sample: Callable[[Any], Any] = id) -> Outcome:
@@ -129,7 +134,9 @@ def run_job(job: Job, env: Mapping[str, str] | None = None, on_sample: Callable[
             with child.stdin:
                 json.dump(asdict(job), child.stdin, default=os.fspath)
             for message in map(json.loads, child.stdout):
-                if "sample" in message:
+                if "mode" in message:
+                    outcome.mode = message["mode"]
+                elif "sample" in message:
                     outcome.samples.append(message["sample"])
                     on_sample(message["sample"])
                 elif "error" in message and not outcome.samples:
