@@ -10,7 +10,7 @@ import sys
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import FIXTURES, ROOT, firewing_json, run_firewing
+from conftest import FIXTURES, ROOT, edit_json, firewing_json, run_firewing
 
 import firewing
 from firewing.base.errors import CheckpointError, FirewingError, RequestError
@@ -21,6 +21,7 @@ from firewing.loading import writer
 from firewing.loading.blueprint import read_blueprint
 from firewing.loading.packer import pack
 from firewing.ops.backend import tuned, using
+from firewing.research.draft_oracles import with_mtp_head
 from firewing.storage.cache import ExpertCache
 from firewing.storage.reader import Reader
 
@@ -107,6 +108,24 @@ def test_a_pack_holds_what_the_network_does_not_ask_for(copy_of, tmp_path):
     for name in ("visual.pos_embed.weight", "visual.patch_embed.proj.weight"):
         values = extra[f"model.{name}"]
         assert_holds(layout.record([layout.matrix(name, values.shape)]).read(reader)[0], values)
+
+
+def test_a_packed_draft_head_drafts_as_the_original_does(tmp_path):
+    source, options = (
+        with_mtp_head(tmp_path / "source"),
+        dict(max_tokens=8, temperature=0, ignore_eos=True, draft="mtp"),
+    )
+    packed = pack(source, tmp_path / "pack", "zstd").output
+    ours, theirs = (firewing.load(folder).generate(IDS, draft_tokens=2, **options) for folder in (packed, source))
+    assert ours.token_ids == theirs.token_ids and ours.stats.drafted_tokens == theirs.stats.drafted_tokens > 0
+
+
+def test_packing_again_brings_over_changed_side_files(packed, copy_of, tmp_path):
+    source, out = copy_of("granite-small"), shutil.copytree(packed(GRANITE, "lossless"), tmp_path / "pack")
+    edit_json(source / "config.json", lambda config: config.update(logits_scaling=4.0))
+    (source / "chat_template.jinja").unlink()
+    assert pack(source, out).files_written == 0 and not (out / "chat_template.jinja").exists()
+    assert np.array_equal(logits(out), logits(GRANITE) / 2)
 
 
 def test_each_expert_is_one_read_from_the_start_of_a_page(packed):

@@ -141,7 +141,10 @@ def _earlier_work(out: Path) -> tuple[Entry | None, dict[str, Entry]]:
     jobs = [line for line in lines if isinstance(line, dict) and "lock" in line]
     files = [line for line in lines if isinstance(line, dict) and "units" in line]
     if (out / MANIFEST_FILE).exists() and not jobs:
-        done, lock = packs.read_manifest(out), read_lock(out / SOURCE_LOCK_FILE).to_json()
+        try:
+            done, lock = packs.read_manifest(out), read_lock(out / SOURCE_LOCK_FILE).to_json()
+        except CheckpointError as cause:
+            raise RequestError(f"{out} is not empty, and not a pack that can be mended. Name a new folder.") from cause
         jobs, files = [{"version": packs.VERSION, "format": done.format, "norms": done.norms, "lock": lock}], done.files
     return jobs[-1] if jobs else None, {file["name"]: file for file in files}
 
@@ -169,8 +172,13 @@ def _stamps(folder: Path) -> dict[str, list[int]]:
     return {name: list(identity(folder / name)[1:]) for name in list_files(folder)}
 
 
-def _is_sound(out: Path, file: Entry) -> bool:
-    return (path := out / file["name"]).is_file() and file_checksum(path) == file["checksum"]
+def _weights(lock: Lock) -> dict[str, Any]:
+    return {name: file for name, file in lock.files.items() if name.endswith(".safetensors")}
+
+
+def _is_sound(out: Path, file: Entry, units: list[Unit]) -> bool:
+    as_planned = [{**unit, "records": 0} for unit in file["units"]] == [{**unit.entry, "records": 0} for unit in units]
+    return as_planned and (path := out / file["name"]).is_file() and file_checksum(path) == file["checksum"]
 
 # %% ../../nbs/35d_packer.ipynb #4c9fdf0f
 @dataclass(frozen=True)
@@ -220,7 +228,7 @@ def _pack(blueprint: Blueprint, out: Path, format: str, progress: Progress) -> P
     require_disk(out, max(0, expected - there), "the pack", "Free some, or choose another disk or a smaller format.")
     known = parse_lock(earlier["lock"], out) if earlier else None
     lock = known if known and earlier and earlier.get("stamps") == stamps else make_lock(source, progress)
-    if known and known.files != lock.files:
+    if known and _weights(known) != _weights(lock):
         raise RequestError(f"{out} already holds a pack of other files than {source}. Delete it, or name a new folder.")
     done, total, written = 0, sum(unit.source_bytes for units in plan.values() for unit in units), 0
 
@@ -229,9 +237,11 @@ def _pack(blueprint: Blueprint, out: Path, format: str, progress: Progress) -> P
         progress("Packing", min(total - 1, done := done + count), total)
 
     with _journal(out) as journal, closing(Reader(2)) as reader:
+        for name in known.files.keys() - lock.files.keys() if known else ():
+            (out / name).unlink(missing_ok=True)  # the copy of a side file that the source no longer has
         _append(journal, {**job, "lock": lock.to_json(), "stamps": stamps})
         for name, units in plan.items():
-            if name in finished and _is_sound(out, finished[name]):
+            if name in finished and _is_sound(out, finished[name], units):
                 tell(sum(unit.source_bytes for unit in units))
             else:
                 finished[name], written = write_data_file(out / name, units, reader, tell), written + 1
