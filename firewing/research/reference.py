@@ -45,4 +45,4 @@ def reference_logits(model: Any, ids: Sequence[int]) -> np.ndarray:
     import torch
 
     with earliest_ties():
-        return model(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
+        return model(torch.tensor([list(ids)]), use_cache=False).logits[0].float().numpy()
