@@ -19,7 +19,19 @@ SMALL, HERE = FIXTURES / "granite-small", {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests
 
 
 def test_cold_and_warm_runs_are_kept(tmp_path):
-    options = "--prompt-tokens 40 --max-tokens 5 --cold 2 --warm 1 --memory 400MB --save".split()
+    options = [
+        "--prompt-tokens",
+        "40",
+        "--max-tokens",
+        "5",
+        "--cold",
+        "2",
+        "--warm",
+        "1",
+        "--memory",
+        "400MB",
+        "--save",
+    ]
     report = firewing_json("bench", SMALL, *options, cwd=tmp_path)
     found = [(run["start"], run["prompt_tokens"], run["tokens"]) for run in report["samples"]]
     assert found == [("cold", 40, 5), ("cold", 40, 5), ("warm", 40, 5)]

@@ -23,7 +23,7 @@ from firewing.storage.experts import StreamedExperts
 pytest.importorskip("transformers")
 
 
-@pytest.mark.parametrize("name", SMALL_MODELS)
+@pytest.mark.parametrize("name", [*SMALL_MODELS, "packs/v1-q4", "packs/v1-zstd"])
 def test_a_sound_model_agrees(name):
     samples = climb(Prepared(FIXTURES / name))
     assert first_difference(samples) is None

@@ -9,7 +9,7 @@ import pytest
 from conftest import FIXTURES, edit_json, firewing_json, run_firewing
 
 from firewing.base.settings import settings
-from firewing.research.evidence import Evidence, EvidenceError, all_evidence, read_evidence, save_evidence
+from firewing.research.evidence import Evidence, EvidenceError, all_evidence, new_evidence, read_evidence, save_evidence
 from firewing.research.fidelity import limits
 from firewing.research.gates import gate_table
 
@@ -231,3 +231,11 @@ def test_a_sample_that_is_not_a_number_is_refused_before_anything_is_written(tmp
     with pytest.raises(EvidenceError, match="cannot be stored"):
         save_evidence(made_up("a", [{"seconds": float("nan")}]), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_pack_is_recorded_with_its_source_and_counts_as_it(records):
+    model = new_evidence("a", "endpoint", "made up", FIXTURES / "packs/v1-q4", []).model
+    assert model["pack"]["format"] == "q4" and len(model["source"]["lock"]) == 64
+    for revision, unproven in ((None, 15), (TARGET["revision"], 0)):
+        pack = model | {"lock": "d" * 64, "source": model["source"] | {"revision": revision}}
+        assert len(not_passed({name: replace(record, model=pack) for name, record in records.items()})) == unproven

@@ -170,7 +170,9 @@ def test_a_file_cut_short_is_refused(tmp_path, name):
 
 
 def test_requests_as_people_save_them(tmp_path):
-    (path := tmp_path / "asks.jsonl").write_bytes(b'\xef\xbb\xbf\r\n {"prompt": "Hi", "slice": " Tools", "answer": 4}\r\n\r\n')
+    (path := tmp_path / "asks.jsonl").write_bytes(
+        b'\xef\xbb\xbf\r\n {"prompt": "Hi", "slice": " Tools", "answer": 4}\r\n\r\n'
+    )
     request = {"messages": [{"role": "user", "content": "Hi"}]}
     assert read_requests(path) == [{"id": "1", "slice": "tools", "answer": "4", "request": request}]
 

@@ -108,8 +108,10 @@ def _in_layer(outer: Probe, index: int) -> Probe:
 def _samples(probe: Probe) -> list[dict[str, Any]]:
     samples = []
     for rung in (rung for rung in LADDER if rung.in_layers == (probe.index is not None)):
-        if errors := [difference(*pair) for pair in rung.pairs(probe)]:
-            samples.append({"rung": rung.name, "layer": probe.index, "error": max(errors), "tolerance": tolerance()})
+        if found := [(difference(ours, theirs), np.any(theirs)) for ours, theirs in rung.pairs(probe)]:
+            errors, nonzero = zip(*found, strict=True)
+            sample = {"rung": rung.name, "layer": probe.index, "error": max(errors), "tolerance": tolerance()}
+            samples.append(sample | {"all_zero": not any(nonzero)})
     return samples
 
 # %% ../../nbs/06_check.ipynb #490f01cb
@@ -127,7 +129,7 @@ def climb(
     if needed > budget:
         least = format_size(needed + 10_000_000, round_up=True)
         raise BudgetError(f"A memory budget of {format_size(budget)} is too small for check, which needs {least}.")
-    mx.set_cache_limit(16_000_000)
+    mx.set_cache_limit(64_000_000)
     with closing(Weights(blueprint)) as weights:
         progress("Checking", 0, len(layers))
         samples = _samples(outer := _outer_probe(prepared, weights, layers))
@@ -147,6 +149,8 @@ def rung_table(samples: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     for name in dict.fromkeys([*(rung.name for rung in LADDER), *(sample["rung"] for sample in samples)]):
         found = [sample for sample in samples if sample["rung"] == name]
         status = "does not apply" if not found else "differs" if first_difference(found) else "agrees"
+        if status == "agrees" and all(sample.get("all_zero") for sample in found):
+            status = "all zero"  # as on a sparse twin, where agreement shows nothing
         layers = [sample["layer"] for sample in found if sample["layer"] is not None]
         error = max((sample["error"] for sample in found), default=None)
         rows.append({"rung": name, "status": status, "error": error, "layers": layers})

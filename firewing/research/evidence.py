@@ -19,6 +19,8 @@ from typing import Any, get_args, get_origin
 from ..base.errors import FirewingError, quoted
 from ..base.files import MAX_TEXT_BYTES, atomic_file, parse_json, read_object, write_json
 from ..base.settings import project_root, settings
+from ..checkpoint.lock import read_lock
+from ..checkpoint.manifest import MANIFEST_FILE, SOURCE_LOCK_FILE, is_pack, read_manifest
 from .provenance import current_commit, describe_machine, describe_model, library_versions
 
 # %% ../../nbs/07b_evidence.ipynb #6c87fe38
@@ -69,11 +71,22 @@ class Evidence:
         return f"{how}: {self.model['name']}, {mode}, {self.machine['cores']} cores of {self.machine['processor']}"
 
 
+def _repacking(folder: Path) -> dict[str, Any]:
+    """For a pack: its format, the SHA-256 of its manifest, and the lock of the checkpoint that it was made from."""
+    if not is_pack(folder):
+        return {}
+    lock, manifest = read_lock(folder / SOURCE_LOCK_FILE), hashlib.sha256((folder / MANIFEST_FILE).read_bytes())
+    return {
+        "pack": {"format": read_manifest(folder).format, "manifest": manifest.hexdigest()},
+        "source": {"name": lock.model, "revision": lock.revision, "lock": lock.digest},
+    }
+
+
 def new_evidence(
     experiment: str, kind: str, command: str, folder: Path, samples: Sequence[Mapping[str, Any]], **details: Any
 ) -> Evidence:
     """A record of a run, here and now, on the model in `folder`."""
-    model = describe_model(folder)
+    model = describe_model(folder) | _repacking(folder)
     command = command.replace(str(folder.absolute()), model["name"])
     return Evidence(experiment, kind, command, model, [dict(sample) for sample in samples], **details)
 

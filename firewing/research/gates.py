@@ -21,8 +21,8 @@ Records = Sequence[Evidence]
 
 # %% ../../nbs/09_gates.ipynb #fe66f0c3
 def _is_target(model: Mapping[str, Any]) -> bool:
-    origin = model.get("source") if isinstance(model.get("source"), dict) else {}
-    return settings()["target"]["revision"] in (model.get("revision"), origin.get("revision")) and "twin" not in model
+    origin = model["source"] if isinstance(model.get("source"), dict) else model
+    return origin.get("revision") == settings()["target"]["revision"] and "twin" not in model
 
 
 def objection(record: Evidence) -> str | None:

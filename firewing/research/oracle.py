@@ -6,7 +6,7 @@ __all__ = ['INDEXER_BLOCKS', 'RECORDED', 'Weights', 'Oracle']
 # %% ../../nbs/06a_oracle.ipynb #ef644282
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -21,7 +21,8 @@ from ..storage.reader import Reader, Slot
 
 # %% ../../nbs/06a_oracle.ipynb #9a9dfc7d
 def _values(matrix: Matrix, rows: Any = None) -> np.ndarray:
-    return np.array(matrix_rows(matrix, mx.array(np.arange(matrix.encoding.rows) if rows is None else rows, mx.int32)))
+    ids = mx.array(np.arange(matrix.encoding.rows) if rows is None else rows, mx.int32)
+    return np.array(matrix_rows(matrix, ids), copy=False)
 
 
 class Weights:
@@ -31,6 +32,7 @@ class Weights:
         self.blueprint, self.cache = blueprint, ExpertCache(blueprint.expert_store(), Reader())
         self.cache.resize(LEAST_SLOTS)
         self.head = blueprint.read("lm_head.weight", self.cache)
+        self._matrices = lru_cache(maxsize=1)(self._read_expert)  # its two parts are asked for in turn
 
     def dense(self, path: str) -> np.ndarray:
         need, value = self.blueprint.needs[path], self.blueprint.read(path, self.cache)
@@ -43,12 +45,15 @@ class Weights:
             return _values(self.head, ids)
         return np.array(self.blueprint.read(path, self.cache).rows(ids))
 
-    def expert(self, path: str, part: str, number: int) -> np.ndarray:
-        """One expert's `gate_up_proj` or `down_proj`."""
+    def _read_expert(self, path: str, number: int) -> list[Matrix]:
         record = self.blueprint.places[path](number)
         for read in record.fill(self.cache.reader, slot := Slot(record.room)):
             read.result()
-        gate, up, down = record.matrices(slot)
+        return record.matrices(slot)
+
+    def expert(self, path: str, part: str, number: int) -> np.ndarray:
+        """One expert's `gate_up_proj` or `down_proj`."""
+        gate, up, down = self._matrices(path, number)
         return _values(down) if part == "down_proj" else np.concatenate([_values(gate), _values(up)])
 
     def close(self) -> None:
