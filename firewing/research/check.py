@@ -108,7 +108,7 @@ def _in_layer(outer: Probe, index: int) -> Probe:
 def _samples(probe: Probe) -> list[dict[str, Any]]:
     samples = []
     for rung in (rung for rung in LADDER if rung.in_layers == (probe.index is not None)):
-        if found := [(difference(ours, theirs), np.any(theirs)) for ours, theirs in rung.pairs(probe)]:
+        if found := [(difference(ours, theirs), np.array(theirs).any()) for ours, theirs in rung.pairs(probe)]:
             errors, nonzero = zip(*found, strict=True)
             sample = {"rung": rung.name, "layer": probe.index, "error": max(errors), "tolerance": tolerance()}
             samples.append(sample | {"all_zero": not any(nonzero)})

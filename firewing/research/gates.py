@@ -104,9 +104,9 @@ def host_safety(records: Records) -> list[Verdict]:
         verdict("Host safety", breach or text + "; not under the decode gate's load" * (not enough), not breach, enough)
     ]
 
-# %% ../../nbs/09_gates.ipynb #d668be84
-FIDELITY = ("Scored set", "Tokenizer", "Regret", "Chosen-token error", "Divergence", "Top-1 agreement")
-FIDELITY += ("Greedy runs", "Non-inferiority")
+# %% ../../nbs/09_gates.ipynb #f59a392c
+FIDELITY = ["Scored set", "Tokenizer", "Regret", "Chosen-token error", "Divergence", "Top-1 agreement"]
+FIDELITY += ["Greedy runs", "Non-inferiority"]
 
 
 def fidelity(records: Records) -> list[Verdict]:

@@ -23,7 +23,7 @@ def divergence(reference: np.ndarray, local: np.ndarray) -> np.ndarray:
     """Nats for each row, from the two sides' log-probabilities [rows, 20] of the same tokens."""
     p, q = (np.column_stack([top, (1 - top.sum(axis=1)).clip(min=0)]) for top in (np.exp(reference), np.exp(local)))
     p, q = ((side / side.sum(axis=1, keepdims=True)).clip(min=1e-300) for side in (p, q))
-    return sum((side * np.log(2 * side / (p + q))).sum(axis=1) for side in (p, q)).clip(min=0) / 2
+    return (p * np.log(2 * p / (p + q)) + q * np.log(2 * q / (p + q))).sum(axis=1).clip(min=0) / 2
 
 # %% ../../nbs/09d_scoring.ipynb #6d387b18
 def compare(completion: Completion, logits: Iterable[np.ndarray]) -> dict[str, list[Any]]:
