@@ -12,8 +12,11 @@ import typer
 from ..base.sizes import format_size
 from ..checkpoint.catalog import read_catalog
 from ..checkpoint.census import Census, take_census
+from ..checkpoint.manifest import is_pack
 from ..checkpoint.sources import is_absent_target, locate
 from .terminal import Json, harmless, print_json
+from ..loading.packed import open_layout
+from ..loading.target import target_catalog
 
 # %% ../../nbs/53a_census.ipynb #2974a2e9
 def census_table(found: Census) -> str:
@@ -32,15 +35,16 @@ def census(
     json: Json = False,
 ) -> None:
     """Count tensors, parameters and bytes by component, from the headers alone."""
-    if described := is_absent_target(model):
-        from firewing.loading.target import target_catalog  # imports MLX, which a real census does without
-
-        found = take_census(target_catalog())
-    else:
-        found = take_census(read_catalog(locate(model, fetch=False)))
+    described = is_absent_target(model)
+    catalog, packed = target_catalog() if described else read_catalog(locate(model, fetch=False)), None
+    if is_pack(catalog.folder):
+        catalog, packed = open_layout(catalog).catalog, sum(tensor.nbytes for tensor in catalog.tensors.values())
+    found = take_census(catalog)
     if json:
-        print_json({**asdict(found), "described": described})
+        print_json({**asdict(found), "described": described, "packed_bytes": packed})
     else:
         print(harmless(census_table(found)))
+        if packed:
+            print(f"This is a pack of {format_size(packed)}. The figures above are those of its source.")
         if described:
             print("This model is not downloaded: the figures come from Firewing's description of it.")
