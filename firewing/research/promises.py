@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PROMISED', 'run_command', 'plan_and_run', 'plans_and_runs', 'full_size_run']
 
-# %% ../../nbs/00_lock.ipynb #443b2fae
+# %% ../../nbs/00_lock.ipynb #63e27823
 import json
 import os
 import subprocess
@@ -19,7 +19,7 @@ from ..base import host
 from ..base.errors import FirewingError
 from .runs import prompt_of_length
 
-# %% ../../nbs/00_lock.ipynb #faac5f9a
+# %% ../../nbs/00_lock.ipynb #50d4f98d
 def run_command(*arguments: object) -> dict[str, Any]:
     """What a command prints with `--json`, and the `seconds` that it took."""
     command = [sys.executable, "-P", "-c", "from firewing.cli.main import main; main()", *map(str, arguments), "--json"]
@@ -31,7 +31,7 @@ def run_command(*arguments: object) -> dict[str, Any]:
         )
     return json.loads(result.stdout) | {"seconds": time.perf_counter() - start}
 
-# %% ../../nbs/00_lock.ipynb #f43c8cae
+# %% ../../nbs/00_lock.ipynb #fc87e2fc
 PROMISED = ("decode_tokens_per_second", "prefill_tokens_per_second", "cache_hit_rate")
 
 
@@ -56,7 +56,7 @@ def plans_and_runs(folder: Path, budgets: Sequence[str], repeats: int, tokens: i
     prompts = [prompt_of_length(prompter, 128, run) for run in range(repeats)]
     return [plan_and_run(folder, budget, prompt, tokens) for prompt in prompts for budget in budgets]
 
-# %% ../../nbs/00_lock.ipynb #930c6547
+# %% ../../nbs/00_lock.ipynb #bb828c58
 def full_size_run(folder: Path, budget: str = "12GiB", tokens: int = 8) -> dict[str, Any]:
     """The census of a twin, and a short answer from it."""
     census, prepared = run_command("census", folder), Prepared(folder)
