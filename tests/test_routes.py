@@ -134,6 +134,12 @@ def test_the_milp_agrees_with_brute_force(seed, capacity, stored, decode, memory
     assert best.found_seconds == pytest.approx(truth) and best.proved_seconds == pytest.approx(truth, rel=1e-4)
 
 
+def test_a_decoded_expert_cannot_turn_compressed_without_a_read():
+    uses = Uses(np.array([0, 0, 0, 1, 1, 1, 0]).reshape(-1, 1, 1, 1), experts=2)
+    case = uses, 15, Sizes(dense=0, expert=10, stored=5), Rates(disk=0.1, memory=1000, decode=2)
+    assert best_mixture(*case, gap=0).found_seconds == brute_force(*case) == 15
+
+
 def test_each_term_of_the_bound():
     time = seconds(
         Sizes(100, 10, 7), Rates(disk=1, memory=50, compute=20, decode=5), passes=2, uses=6, reads=3, decodes=4
