@@ -1,18 +1,20 @@
 """Conversions that people already have, made here with MLX's own quantizer and held against their decoded weights."""
 
+import inspect
 import json
 import re
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import FIXTURES, edit_json
+from conftest import FIXTURES, edit_json, firewing_json, run_firewing
 
 import firewing
 from firewing.base.errors import CheckpointError, RequestError
 from firewing.checkpoint.catalog import read_catalog
 from firewing.checkpoint.headers import header_bytes
-from firewing.loading.blueprint import Blueprint, read_blueprint
+from firewing.cli.main import build_app
+from firewing.loading.blueprint import Blueprint
 from firewing.loading.packer import pack
 from firewing.ops.backend import tuned
 
@@ -35,8 +37,8 @@ def save(folder, tensors, name="qwen-small", **config):
     return folder
 
 
-def run(folder):
-    with firewing.load(folder) as model:
+def run(folder, **options):
+    with firewing.load(folder, **options) as model:
         return model.logits(IDS), model.mode
 
 
@@ -90,8 +92,8 @@ def as_mlx(tmp_path, prefix="language_model.model.", shift=0.0, shards="shard_",
     return save(tmp_path / "theirs", theirs, name, **config), save(tmp_path / "decoded", decoded, name)
 
 
-def assert_stands_for(theirs, decoded):
-    logits, mode = run(theirs)
+def assert_stands_for(theirs, decoded, **options):
+    logits, mode = run(theirs, **options)
     np.testing.assert_allclose(logits, run(decoded)[0], atol=2e-3)
     assert mode == "modified"
     return logits
@@ -116,15 +118,31 @@ def test_an_mlx_conversion_loads_in_place_and_can_be_packed(tmp_path, dialect):
 
 def test_a_convention_that_cannot_be_told_is_refused_until_it_is_settled(tmp_path, monkeypatch):
     theirs, decoded = as_mlx(tmp_path, shift=0.5)
-    with pytest.raises(CheckpointError, match="FIREWING_NORMS=shifted"):
+    with pytest.raises(CheckpointError, match="--norms shifted"):
         firewing.load(theirs)
     with pytest.raises(RequestError, match="raw, shifted or auto"):
-        read_blueprint(theirs, "plus")
-    assert read_blueprint(theirs, "raw").norms == "raw"
+        firewing.load(theirs, norms="plus")
+    assert not np.allclose(assert_stands_for(theirs, decoded, norms="shifted"), run(theirs, norms="raw")[0], atol=0.1)
+    assert_stands_for(pack(theirs, tmp_path / "mistaken", norms="raw").output, decoded, norms="shifted")
     assert_stands_for(pack(theirs, tmp_path / "pack", norms="shifted").output, decoded)
     monkeypatch.setenv("FIREWING_NORMS", " Shifted ")
     assert_stands_for(theirs, decoded)
     assert Blueprint(read_catalog(FIXTURES / "qwen-small")).norms == "raw"
+
+
+def test_every_command_that_loads_takes_the_convention(tmp_path):
+    takers = {
+        it.name for it in build_app([]).registered_commands if "norms" in inspect.signature(it.callback).parameters
+    }
+    assert takers >= {"generate", "plan", "check", "pack", "score", "bench", "routes"}
+    theirs, decoded = as_mlx(tmp_path, shift=0.5)
+    (ids := tmp_path / "ids.json").write_text(json.dumps(IDS))
+    asked = "generate", "--model", theirs, "--ids", ids, "--max-tokens", 8, "--temperature", 0, "--ignore-eos"
+    assert "--norms shifted" in run_firewing(*asked).stderr
+    expected = firewing.load(decoded).generate(IDS, max_tokens=8, temperature=0, ignore_eos=True).token_ids
+    assert firewing_json(*asked, "--norms", "Shifted")["token_ids"] == expected
+    brief = "--prompt-tokens", 4, "--max-tokens", 2, "--cold", 1, "--warm", 0  # in a process of its own
+    assert firewing_json("bench", theirs, *brief, "--norms", "shifted")["mode"] == "modified"
 
 
 def as_fp8(tmp_path, block, scale_type):

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['LOGITS_AT_ONCE', 'Prepared', 'Checked', 'describe_context', 'Model', 'load']
 
-# %% ../../nbs/51c_model.ipynb #5f0b7073
+# %% ../../nbs/51c_model.ipynb #77c830e7
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -26,14 +26,16 @@ from ..decode.loop import Request, windows
 from ..decode.sampling import finite
 from ..loading.blueprint import read_blueprint
 from ..loading.engine import Engine
+from ..loading.norms import chosen_norms
 
-# %% ../../nbs/51c_model.ipynb #186011ee
+# %% ../../nbs/51c_model.ipynb #36f32706
 class Prepared:
     """A checkpoint that has been found and checked, but not read."""
 
-    def __init__(self, source: Source, progress: Progress = no_progress) -> None:
+    def __init__(self, source: Source, progress: Progress = no_progress, norms: str | None = None) -> None:
+        norms = chosen_norms(norms)
         self.folder = locate(source, progress=progress)
-        self.blueprint = read_blueprint(self.folder)
+        self.blueprint = read_blueprint(self.folder, norms)
         self.prompter = Prompter(self.folder, self.blueprint.network.vocab_size)
         self.defaults = default_options(self.folder, self.blueprint.catalog.config)
         self._progress, self._draft_sources = progress, dict[Any, list[DraftSource]]()
@@ -75,7 +77,7 @@ class Checked(NamedTuple):
 def describe_context(prompt: int, answer: int) -> str:
     return f"a prompt of {prompt:,} tokens" + (f" with up to {answer:,} more" if answer > 1 else "")
 
-# %% ../../nbs/51c_model.ipynb #67df9394
+# %% ../../nbs/51c_model.ipynb #5ac87136
 LOGITS_AT_ONCE = 2**21
 
 
@@ -199,12 +201,19 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-# %% ../../nbs/51c_model.ipynb #cbe4da33
-def load(source: Source = None, memory: str | int | None = None, *, progress: Progress = no_progress) -> Model:
+# %% ../../nbs/51c_model.ipynb #101b3770
+def load(
+    source: Source = None,
+    memory: str | int | None = None,
+    *,
+    norms: str | None = None,
+    progress: Progress = no_progress,
+) -> Model:
     """Load a Hub id or a checkpoint folder; without one, the default model.
 
     `memory` caps the whole process, as in "1GB" or "12GiB". Without it, Firewing plans from the memory that is free.
+    `norms`, "raw" or "shifted", says how an MLX conversion stores its norms. By default its values tell.
     `progress(step, done, total)` is told of downloading, loading and reading prompts.
     """
     budget = None if memory is None else parse_size(memory)
-    return Model(Prepared(source, progress), budget, progress)
+    return Model(Prepared(source, progress, norms), budget, progress)

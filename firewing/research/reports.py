@@ -3,13 +3,15 @@
 # %% auto #0
 __all__ = ['text_table', 'command_line']
 
-# %% ../../nbs/54_reports.ipynb #a0b4b50a
+# %% ../../nbs/54_reports.ipynb #1edd78d6
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-# %% ../../nbs/54_reports.ipynb #e498b1b3
+from ..loading.norms import chosen_norms
+
+# %% ../../nbs/54_reports.ipynb #a10c3f57
 def text_table(rows: Sequence[Mapping[str, Any]]) -> str:
     """Rows in columns, under their keys. No cell is cut or wrapped, so a pipe gets all of it."""
 
@@ -20,8 +22,9 @@ def text_table(rows: Sequence[Mapping[str, Any]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
 
-# %% ../../nbs/54_reports.ipynb #03011e11
+# %% ../../nbs/54_reports.ipynb #c5c35d21
 def command_line(*words: Any, **options: Any) -> str:
+    options["norms"] = None if chosen_norms() == "auto" else chosen_norms()
     flags = [(f"--{name.replace('_', '-')}", value) for name, value in options.items() if value is not None]
     given = [*words, *(word for flag in flags for word in flag)]
     return shlex.join(["firewing", *(word.name if isinstance(word, Path) else str(word) for word in given), "--save"])
