@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ARCHITECTURES', 'MAX_DENSE_BYTES', 'build_network', 'stored_shape', 'Blueprint', 'read_blueprint']
 
-# %% ../../nbs/15b_blueprint.ipynb #44d99dd8
+# %% ../../nbs/15b_blueprint.ipynb #dd5938ca
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -49,7 +49,7 @@ def build_network(config: Mapping[str, Any]) -> Decoder:
         )
     return ARCHITECTURES[kind](config)
 
-# %% ../../nbs/15b_blueprint.ipynb #1bd8e057
+# %% ../../nbs/15b_blueprint.ipynb #e62b4499
 def stored_shape(need: Need) -> tuple[int, ...]:
     """The shape that a dense need has in a checkpoint."""
     return (math.prod(need.shape),) if need.kind in ("vector", "gain") else need.shape
@@ -68,7 +68,7 @@ def _usable(matrix: Matrix, need: Need, norms: str) -> Matrix | mx.array:
     mx.eval(values)
     return values
 
-# %% ../../nbs/15b_blueprint.ipynb #32e645d1
+# %% ../../nbs/15b_blueprint.ipynb #4e0d7265
 MAX_DENSE_BYTES = 2**31 - 2**20  # an MLX array has at most 2³¹ - 1 elements along an axis
 
 
@@ -132,7 +132,7 @@ class Blueprint:
         """What the need at `path` becomes."""
         need, place = self.needs[path], self.places[path]
         if need.kind == "experts":
-            return StreamedExperts(cache, self.expert_paths.index(path))
+            return StreamedExperts(cache, self.expert_paths.index(path), need.activation)
         if need.kind == "table" and not isinstance(place, Record):
             scale = self.scales[path]
             return RowTable(place, cache.reader, float(scale.read(cache.reader)[0].values()) if scale else 1.0)

@@ -17,7 +17,7 @@ from ..ops.matrix import Matrix, linear
 from ..ops.recurrent import causal_conv
 from ..ops.rowwise import activate, rms_norm
 
-# %% ../../nbs/12b_parts.ipynb #b5fcd72b
+# %% ../../nbs/12b_parts.ipynb #1fc63d82
 Kind = Literal["matrix", "router", "vector", "gain", "taps", "integers", "table", "experts"]
 
 
@@ -27,6 +27,7 @@ class Need:
 
     kind: Kind
     shape: tuple[int, ...]
+    activation: str = "silu"  # of experts
 
 
 def need(kind: Kind, *shape: int) -> Any:
@@ -71,7 +72,7 @@ class Embedding(nn.Module):
     def __call__(self, ids: np.ndarray) -> mx.array:
         return self.weight.rows(ids)
 
-# %% ../../nbs/12b_parts.ipynb #8f4b2e95
+# %% ../../nbs/12b_parts.ipynb #96df426b
 class Norm(nn.Module):
     """RMS norm over the last axis, with a gain of `shape`."""
 
@@ -85,13 +86,14 @@ class Norm(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
+    def __init__(self, width: int, hidden: int, activation: str = "silu") -> None:
         super().__init__()
+        self.activation = activation
         self.gate_proj, self.up_proj = Linear(width, hidden), Linear(width, hidden)
         self.down_proj = Linear(hidden, width)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self.down_proj(activate(self.gate_proj(x), "silu", times=self.up_proj(x)))
+        return self.down_proj(activate(self.gate_proj(x), self.activation, times=self.up_proj(x)))
 
 # %% ../../nbs/12b_parts.ipynb #91dc1ced
 class Convolution(nn.Module):

@@ -42,17 +42,17 @@ class Bank:
     def native(self) -> Any:
         return extension().bank([[matrix.native for matrix in expert] for expert in self.experts])
 
-# %% ../../nbs/11d_mixture.ipynb #d2e3012a
-def expert_mlp(x: mx.array, bank: Bank, rows: mx.array, chosen: mx.array) -> mx.array:
+# %% ../../nbs/11d_mixture.ipynb #5160d9ca
+def expert_mlp(x: mx.array, bank: Bank, rows: mx.array, chosen: mx.array, activation: str = "silu") -> mx.array:
     """[pairs, width]: row `rows[p]` of x through expert `chosen[p]`, for each pair p."""
     if kernels := tuned():
-        return kernels.expert_mlp(x, bank.native, rows, chosen)
+        return kernels.expert_mlp(x, bank.native, rows, chosen, activation)
     numbers, rows = np.array(chosen).ravel(), rows.reshape(-1)
     results = []
     for number in np.unique(numbers):
         gate, up, down = bank.experts[number]
         inputs = x[rows[mx.array(np.flatnonzero(numbers == number))]]
-        results.append(linear(activate(linear(inputs, gate), "silu", linear(inputs, up)), down))
+        results.append(linear(activate(linear(inputs, gate), activation, linear(inputs, up)), down))
     return mx.concatenate(results)[mx.array(np.argsort(np.argsort(numbers, kind="stable")))]
 
 # %% ../../nbs/11d_mixture.ipynb #7cc4aaea

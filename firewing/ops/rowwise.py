@@ -24,12 +24,14 @@ def l2_norm(x: mx.array, eps: float) -> mx.array:
         return kernels.norm(x, None, x.shape[-1], 1, eps)
     return x * mx.rsqrt(mx.square(x).sum(axis=-1, keepdims=True) + eps)
 
-# %% ../../nbs/11c_rowwise.ipynb #00779055
+# %% ../../nbs/11c_rowwise.ipynb #49a8cec3
 _ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
     "silu": lambda x: x * mx.sigmoid(x),
     "sigmoid": mx.sigmoid,
     "softplus": lambda x: mx.logaddexp(x, 0.0),
     "exp": mx.exp,
+    "gelu_tanh": lambda x: x * mx.sigmoid(1.59576912 * x * (1 + 0.044715 * x * x)),
+    "tanh": mx.tanh,
 }
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from ..ops.mixture import Bank, every_pair, expert_mlp, mix
 from .cache import ExpertCache
 
-# %% ../../nbs/30_storage.ipynb #e1fd1251
+# %% ../../nbs/30_storage.ipynb #f2921b36
 class StreamedExperts:
     """The experts of one layer, wherever they happen to be."""
 
-    def __init__(self, cache: ExpertCache, layer: int) -> None:
-        self.cache, self.layer = cache, layer
+    def __init__(self, cache: ExpertCache, layer: int, activation: str = "silu") -> None:
+        self.cache, self.layer, self.activation = cache, layer, activation
 
     def __call__(
         self, x: mx.array, indices: mx.array, weights: mx.array, upcoming: Callable[[], mx.array] | None = None
@@ -28,7 +28,7 @@ class StreamedExperts:
         if bank := cache.whole_layer(self.layer):
             rows, order = every_pair(*indices.shape)
             cache.counts.hits += indices.shape[1]
-            return mix([expert_mlp(x, bank, rows, indices)], order, weights)
+            return mix([expert_mlp(x, bank, rows, indices, self.activation)], order, weights)
         guess = upcoming() if upcoming and cache.reads_ahead else None
         mx.eval(indices, guess)
         return mix(*self._in_waves(x, np.array(indices), None if guess is None else np.array(guess)), weights)
@@ -41,7 +41,7 @@ class StreamedExperts:
             chosen = place_in_wave[indices.ravel()]
             pairs = np.flatnonzero(chosen >= 0)
             rows = mx.array(pairs // indices.shape[1], mx.int32)
-            results.append(expert_mlp(x, Bank(list(wave.values())), rows, mx.array(chosen[pairs])))
+            results.append(expert_mlp(x, Bank(list(wave.values())), rows, mx.array(chosen[pairs]), self.activation))
             mx.eval(results[-1])  # the wave's slots may be refilled as soon as the next is asked for
             order[pairs] = range(done, done := done + len(pairs))
         return results, mx.array(order.reshape(indices.shape))

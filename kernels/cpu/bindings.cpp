@@ -47,6 +47,10 @@ Enum named(const std::string& name, std::initializer_list<const char*> names) {
 
 Format format_named(const std::string& name) { return named<Format>(name, {"f32", "bf16", "f16", "lossless", "affine", "fp8"}); }
 
+Activation activation_named(const std::string& name) {
+  return named<Activation>(name, {"silu", "sigmoid", "softplus", "exp", "gelu_tanh", "tanh"});
+}
+
 // A matrix inside a byte buffer, which it keeps alive.
 struct Weights {
   array buffer;
@@ -125,15 +129,15 @@ array matrix_rows(const Weights& w, const array& ids) {
   });
 }
 
-array expert_mlp(const array& x, const Bank& bank, const array& rows, const array& chosen) {
+array expert_mlp(const array& x, const Bank& bank, const array& rows, const array& chosen, const std::string& gate) {
   require_floats({&x}, 2);
   require(x.shape(0) > 0 && x.shape(1) == bank.list->experts[0].gate.cols, "expert_mlp: the input does not match the experts");
   require(rows.dtype() == mx::int32 && chosen.dtype() == mx::int32 && rows.size() == chosen.size(),
           "expert_mlp: rows and experts are int32, one of each for a pair");
   return node("ExpertMlp", {int(rows.size()), x.shape(1)}, {x, rows, chosen},
-              [list = bank.list, inputs = x.shape(0), pairs = rows.size(), k = active](const Buffers& b) {
+              [list = bank.list, inputs = x.shape(0), pairs = rows.size(), kind = activation_named(gate), k = active](const Buffers& b) {
                 k->expert_mlp(b.floats(0), list->experts, clamped(b.ints(1), pairs, 0, inputs - 1).data(),
-                              clamped(b.ints(2), pairs, 0, list->experts.size() - 1).data(), pairs, b.out());
+                              clamped(b.ints(2), pairs, 0, list->experts.size() - 1).data(), pairs, kind, b.out());
               });
 }
 
@@ -179,7 +183,7 @@ array norm(const array& x, const std::optional<array>& gain, Index width, float 
 array activate(const array& x, const std::string& name, const std::optional<array>& factor) {
   require_floats({&x, factor ? &*factor : &x});
   require(!factor || factor->shape() == x.shape(), "activate: the factor must have the input's shape");
-  const auto kind = named<Activation>(name, {"silu", "sigmoid", "softplus", "exp"});
+  const auto kind = activation_named(name);
   return node("Activate", x.shape(), factor ? std::vector{x, *factor} : std::vector{x}, [=, size = x.size(), k = active](const Buffers& b) {
     k->activate(b.floats(0), b.inputs.size() > 1 ? b.floats(1) : nullptr, size, kind, b.out());
   });
@@ -270,7 +274,7 @@ NB_MODULE(cpu, m) {
   m.def("bank", make_bank);
   m.def("linear", linear);
   m.def("matrix_rows", matrix_rows);
-  m.def("expert_mlp", expert_mlp);
+  m.def("expert_mlp", expert_mlp, "x"_a, "bank"_a, "rows"_a, "chosen"_a, "gate"_a = "silu");
   m.def("mix", mix);
   m.def("route", route);
   m.def("norm", firewing::norm, "x"_a, "gain"_a.none(), "width"_a, "divisor"_a, "eps"_a);

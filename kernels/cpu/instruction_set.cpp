@@ -21,8 +21,8 @@ namespace firewing::FIREWING_SET {
 namespace {
 #include "simd.h"
 #include "formats.h"
-#include "matmul.h"
 #include "rowwise.h"
+#include "matmul.h"
 #include "attention.h"
 #include "recurrent.h"
 }  // namespace

@@ -14,7 +14,7 @@ namespace firewing {
 using Index = std::ptrdiff_t;
 
 enum class Format { f32, bf16, f16, lossless, affine, fp8 };
-enum class Activation { silu, sigmoid, softplus, exp };
+enum class Activation { silu, sigmoid, softplus, exp, gelu_tanh, tanh };
 
 // Vector loads may run this far past a matrix, so its buffer must too.
 constexpr Index kSlackBytes = 64;
@@ -53,7 +53,7 @@ struct Kernels {
   void (*linear)(const float* x, Index rows, const Matrix& w, float* out);
   void (*matrix_rows)(const Matrix& w, const int32_t* ids, Index count, float* out);
   void (*expert_mlp)(const float* x, const std::vector<Expert>& experts, const int32_t* rows, const int32_t* chosen,
-                     Index pairs, float* out);
+                     Index pairs, Activation gate, float* out);
   void (*mix)(const float* const* terms, const float* weights, Index rows, Index count, Index width, float* out);
   void (*route)(const float* logits, Index rows, Index experts, Index top, bool normalize, int32_t* indices,
                 float* weights);

@@ -141,7 +141,7 @@ inline void matrix_rows(const Matrix& w, const int32_t* ids, Index count, float*
 
 // Pair p is input row rows[p] through expert chosen[p]. Pairs are grouped by expert, so its weights are read once.
 inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const int32_t* rows, const int32_t* chosen,
-                       Index pairs, float* out) {
+                       Index pairs, Activation gate, float* out) {
   const Index width = experts[0].gate.cols, hidden = experts[0].gate.rows;
   std::vector<int32_t> order(pairs);
   std::iota(order.begin(), order.end(), 0);
@@ -163,7 +163,7 @@ inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const
     multiply_all(widening);
     parallel_rows(count, hidden, [&](Index i) {
       split_row(hidden, gated + i * split_stride(hidden), [&](Index col) {
-        return silu(load_some(gates + i * hidden + col, hidden - col)) * load_some(ups + i * hidden + col, hidden - col);
+        return activated(load_some(gates + i * hidden + col, hidden - col), gate) * load_some(ups + i * hidden + col, hidden - col);
       });
     });
     multiply_all(narrowing);

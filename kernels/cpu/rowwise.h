@@ -17,6 +17,8 @@ INLINE Vec activated(Vec x, Activation kind) {
   if (kind == Activation::silu) return silu(x);
   if (kind == Activation::sigmoid) return sigmoid(x);
   if (kind == Activation::exp) return exp(x);
+  if (kind == Activation::gelu_tanh) return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
+  if (kind == Activation::tanh) return 2.f * sigmoid(2.f * x) - 1.f;
   for (Index i = 0; i < kLanes; ++i) x[i] = x[i] > 20.f ? x[i] : std::log1p(std::exp(x[i]));
   return x;
 }
