@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['VERSION', 'KINDS', 'MODES', 'STARTS', 'EvidenceError', 'Evidence', 'new_evidence', 'evidence_folder', 'read_index',
-           'save_evidence', 'read_record', 'all_evidence', 'read_evidence']
+           'save_evidence', 'read_record', 'all_evidence', 'read_evidence', 'recorded']
 
-# %% ../../nbs/07b_evidence.ipynb #eab379d5
+# %% ../../nbs/07b_evidence.ipynb #9ff4fe90
 import fcntl
 import hashlib
 import json
@@ -23,7 +23,7 @@ from ..checkpoint.lock import read_lock
 from ..checkpoint.manifest import MANIFEST_FILE, SOURCE_LOCK_FILE, is_pack, read_manifest
 from .provenance import current_commit, describe_machine, describe_model, library_versions
 
-# %% ../../nbs/07b_evidence.ipynb #6c87fe38
+# %% ../../nbs/07b_evidence.ipynb #a9580e02
 VERSION = 1
 KINDS, MODES, STARTS = ("endpoint", "component", "bound"), ("exact", "modified", "mixed"), ("cold", "warm", "mixed")
 
@@ -90,7 +90,7 @@ def new_evidence(
     command = command.replace(str(folder.absolute()), model["name"])
     return Evidence(experiment, kind, command, model, [dict(sample) for sample in samples], **details)
 
-# %% ../../nbs/07b_evidence.ipynb #77c8f10a
+# %% ../../nbs/07b_evidence.ipynb #30eb4c6d
 def evidence_folder() -> Path:
     """`evidence/` of the checkout that the working directory is in, or else of the working directory."""
     try:
@@ -140,7 +140,7 @@ def save_evidence(record: Evidence, folder: Path | None = None) -> Path:
         os.close(guard)
     return folder / f"{sha}.json"
 
-# %% ../../nbs/07b_evidence.ipynb #21315dac
+# %% ../../nbs/07b_evidence.ipynb #482de3a1
 def read_record(path: Path) -> Evidence:
     """The record in a file, if its bytes still have the SHA-256 that names it."""
     try:
@@ -180,3 +180,12 @@ def read_evidence(experiment: str, model: str | None = None, folder: Path | None
     if title not in (index := read_index(folder)):
         raise EvidenceError(f"{folder} has no record of {title}.")
     return _indexed(folder, title, index[title])
+
+
+def recorded(experiment: str, model: str | None = None) -> list[Evidence]:
+    """For a notebook to draw: an experiment's records, on every model or on one. Says so if there is none."""
+    folder, start = evidence_folder(), f"{experiment} on "
+    found = [_indexed(folder, title, sha) for title, sha in read_index(folder).items() if title.startswith(start)]
+    if not (found := [it for it in found if not it.failure and model in (None, it.model["name"])]):
+        print(f"No run of {experiment} is recorded.")
+    return found
