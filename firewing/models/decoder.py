@@ -4,8 +4,8 @@
 __all__ = ['BLOCK_ROWS', 'LAZY_ROWS', 'GUESS_ROWS', 'NGRAM_HISTORY', 'Halfway', 'Layer', 'run_layer', 'next_blocks', 'Weight',
            'Advance', 'Decoder']
 
-# %% ../../nbs/10_forward.ipynb #a8455364
-from collections.abc import Sequence
+# %% ../../nbs/10_forward.ipynb #783ce06c
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from .rotary import Rotary
 from .state import Memories, Rows, State, arrays_of
 from ..ops.matrix import matrix_rows
 
-# %% ../../nbs/10_forward.ipynb #68aae52e
+# %% ../../nbs/10_forward.ipynb #a7436cbb
 BLOCK_ROWS = 128
 
 
@@ -47,7 +47,11 @@ class Layer(nn.Module):
     def finish(self, halfway: Halfway, routed: mx.array) -> mx.array:
         raise NotImplementedError
 
-# %% ../../nbs/10_forward.ipynb #56658cdf
+    def second_half(self, halfway: Halfway, upcoming: Callable[[], mx.array] | None = None) -> mx.array:
+        """The experts and `finish` for a few rows. A layer with work that needs no router can start it here."""
+        return self.finish(halfway, self.experts(halfway.x, *self.route(halfway.x), upcoming))
+
+# %% ../../nbs/10_forward.ipynb #9d2c6fb6
 LAZY_ROWS = 8
 GUESS_ROWS = 16
 
@@ -65,6 +69,10 @@ def run_layer(
 ) -> None:
     """Take `streams`, one array for each block of rows, through a layer. They are replaced as they are used."""
     eager = len(blocks[0].ids) > LAZY_ROWS
+    if not eager and len(blocks) == 1:
+        halfway = layer.attend(streams[0], blocks[0], memories)
+        streams[0] = layer.second_half(halfway, None if following is None else partial(_guess, following, halfway.x))
+        return
     for i, rows in enumerate(blocks):
         streams[i] = layer.attend(streams[i], rows, memories)
         if eager:

@@ -42,7 +42,7 @@ def needs(module: nn.Module) -> Iterator[tuple[str, nn.Module, str, Need]]:
             if isinstance(value, Need):
                 yield f"{path}.{attribute}".lstrip("."), owner, attribute, value
 
-# %% ../../nbs/12b_parts.ipynb #eeeb2035
+# %% ../../nbs/12b_parts.ipynb #de09b5ee
 class Table(Protocol):
     def rows(self, ids: np.ndarray) -> mx.array:
         """float32 [len(ids), width]."""
@@ -50,9 +50,17 @@ class Table(Protocol):
 
 class Experts(Protocol):
     def __call__(
-        self, x: mx.array, indices: mx.array, weights: mx.array, upcoming: Callable[[], mx.array] | None = None
+        self,
+        x: mx.array,
+        indices: mx.array,
+        weights: mx.array,
+        upcoming: Callable[[], mx.array] | None = None,
+        meanwhile: mx.array | None = None,
     ) -> mx.array:
-        """The weighted sum of each row's experts. `upcoming` guesses the next layer's indices, if asked."""
+        """The weighted sum of each row's experts. `upcoming` guesses the next layer's indices, if asked.
+
+        `meanwhile` is other work, which may be started while the experts are fetched.
+        """
 
 # %% ../../nbs/12b_parts.ipynb #0c43b95e
 class Linear(nn.Module):

@@ -4,7 +4,7 @@
 __all__ = ['VERSION', 'MAX_TRACE_BYTES', 'MAX_SLOTS', 'TUNING', 'HELD_OUT', 'TraceError', 'Trace', 'record_trace', 'intercepted',
            'save_trace', 'read_trace']
 
-# %% ../../nbs/37a_traces.ipynb #25522675
+# %% ../../nbs/37a_traces.ipynb #eb047d79
 import json
 import zipfile
 import zlib
@@ -24,7 +24,7 @@ from ..base.host import Progress, no_progress
 from ..loading.engine import Engine
 from .provenance import describe_model
 
-# %% ../../nbs/37a_traces.ipynb #2bf8f0fb
+# %% ../../nbs/37a_traces.ipynb #006b8f6a
 VERSION, MAX_TRACE_BYTES, MAX_SLOTS = 1, 64_000_000, 2**20
 
 
@@ -61,7 +61,7 @@ class Trace:
         """Each passage's token ids."""
         return {name: ids.tolist() for name, ids in zip(self.passages, np.split(self.ids, self._starts()), strict=True)}
 
-# %% ../../nbs/37a_traces.ipynb #6259db4c
+# %% ../../nbs/37a_traces.ipynb #0888d5b0
 def record_trace(
     engine: Engine, folder: Path, passages: Mapping[str, Sequence[int]], progress: Progress = no_progress
 ) -> Trace:
@@ -89,7 +89,7 @@ def record_trace(
     sizes, counts = (store.slot_bytes, engine.blueprint.dense_bytes), {name: len(p) for name, p in passages.items()}
     return Trace(describe_model(folder), engine.mode, store.experts, *sizes, counts, ids, routes)
 
-# %% ../../nbs/37a_traces.ipynb #880ce7f4
+# %% ../../nbs/37a_traces.ipynb #49edca62
 @contextmanager
 def intercepted(engine: Engine, call: Callable[..., mx.array]) -> Iterator[None]:
     """For a while, send each layer's `experts(x, indices, weights, upcoming)` to `call(layer, experts, x, ...)`."""
@@ -97,17 +97,20 @@ def intercepted(engine: Engine, call: Callable[..., mx.array]) -> Iterator[None]
     def child(parent: Any, name: str) -> Any:
         return parent[int(name)] if name.isdigit() else getattr(parent, name)
 
+    def diverted(layer: int, experts: Any, *arguments: Any) -> mx.array:
+        return call(layer, experts, *arguments[:4])
+
     owners = [reduce(child, path.split(".")[:-1], engine.network) for path in engine.blueprint.expert_paths]
     originals = [owner.experts for owner in owners]
     try:
         for layer, owner in enumerate(owners):
-            owner.experts = partial(call, layer, owner.experts)
+            owner.experts = partial(diverted, layer, owner.experts)
         yield
     finally:
         for owner, original in zip(owners, originals, strict=True):
             owner.experts = original
 
-# %% ../../nbs/37a_traces.ipynb #ce0953c5
+# %% ../../nbs/37a_traces.ipynb #05d623df
 _HEADER = {"model": dict, "mode": str, "experts": int, "expert_bytes": int, "dense_bytes": int, "passages": dict}
 
 
@@ -139,7 +142,7 @@ def _arrays(path: Path) -> list[np.ndarray]:
     ) as cause:
         raise TraceError(f"{path} is damaged or is not a routing trace. Record one with `firewing routes`.") from cause
 
-# %% ../../nbs/37a_traces.ipynb #23cf988b
+# %% ../../nbs/37a_traces.ipynb #6b058b24
 def _fault(trace: Trace) -> str | None:
     ids, routes, counts = trace.ids, trace.routes, list(trace.passages.values())
     if not isinstance(trace.model.get("name"), str) or trace.mode not in ("exact", "modified"):
@@ -169,5 +172,5 @@ def read_trace(path: Path) -> Trace:
         raise TraceError(f"{path} is not a valid trace: {fault}.")
     return trace
 
-# %% ../../nbs/37a_traces.ipynb #da074dc1
+# %% ../../nbs/37a_traces.ipynb #775687dc
 TUNING, HELD_OUT = ("story", "python", "arithmetic", "licence"), ("explanation", "cpp", "german", "manual")

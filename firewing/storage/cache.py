@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Wave', 'ExpertStore', 'Counts', 'SlotPool', 'ExpertCache']
 
-# %% ../../nbs/33b_cache.ipynb #9cc1031c
+# %% ../../nbs/33b_cache.ipynb #a700edd2
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -21,7 +21,7 @@ from .reader import PAGE, Reader, Slot
 from .records import Record
 from .shelf import Shelf, compressed_share
 
-# %% ../../nbs/33b_cache.ipynb #178b2a09
+# %% ../../nbs/33b_cache.ipynb #b679534c
 @dataclass(frozen=True)
 class ExpertStore:
     """Where a model's experts are. `record(layer, expert)` holds gate, up and down, and fits `slot_bytes`."""
@@ -60,7 +60,7 @@ class _Held(NamedTuple):
 
 Wave = dict[int, Expert]
 
-# %% ../../nbs/33b_cache.ipynb #38c6201c
+# %% ../../nbs/33b_cache.ipynb #806fac33
 class SlotPool:
     """The slots, and which experts they hold."""
 
@@ -72,6 +72,8 @@ class SlotPool:
         self._slots: list[Slot] = []
         self._free: list[Slot] = []
         self._banks: dict[int, Bank] = {}
+        self._queued: list[mx.array] = []  # results whose graphs may still be reading slots
+        self._leaving: list[Slot] = []  # released, but not free until those are done
         self.shelves, self._shelf_slots = [Shelf() for _ in range(store.layers)], 0
         self.compressed_share = compressed_share() if store.compressed_bytes else 0.0
 
@@ -81,10 +83,21 @@ class SlotPool:
         shelved = sum(entry.frames.size for shelf in self.shelves for entry in shelf.entries.values())
         return len(self._slots) + shelved // (self.store.slot_bytes + Slot.OVERHEAD)
 
+    def queue(self, result: mx.array) -> None:
+        """Start computing something from held experts, without waiting for it."""
+        self._queued.append(result)
+        mx.async_eval(result)
+
+    def _finish_queued(self) -> None:
+        mx.eval(self._queued)
+        self._free, self._queued, self._leaving = self._free + self._leaving, [], []
+
     def _start(self, layer: int, expert: int, ahead: bool = False) -> _Arrival | None:
         if not self._free and len(self._slots) < self.capacity - self._shelf_slots:
             self._slots.append(Slot(self.store.slot_bytes))
             self._free.append(self._slots[-1])
+        if not self._free and self._leaving and not ahead:
+            self._finish_queued()
         if not self._free:
             return None
         slot, record = self._free.pop(), self.store.record(layer, expert)
@@ -104,12 +117,13 @@ class SlotPool:
     def _release(self, layer: int, experts: set[int]) -> None:
         for expert in experts:
             self._banks.pop(layer, None)
-            self._free.append(self.held[layer].pop(expert).slot)
+            (self._leaving if self._queued else self._free).append(self.held[layer].pop(expert).slot)
 
     def settle(self) -> None:
         """Finish all reading and computing, and trim every layer to its share."""
         self.reader.drain()
         mx.synchronize()
+        self._queued, self._leaving = [], []
         for layer, held in enumerate(self.held):
             self._release(layer, set(held) - self.popularity[layer].best(set(held), self.shares[layer]))
             self.shelves[layer].trim(self.popularity[layer].scores, self.shelves[layer].capacity)
@@ -138,7 +152,7 @@ class SlotPool:
             self._banks[layer] = Bank([self.held[layer][expert].expert for expert in range(self.store.experts)])
         return self._banks.get(layer)
 
-# %% ../../nbs/33b_cache.ipynb #6499674b
+# %% ../../nbs/33b_cache.ipynb #b2473264
 class ExpertCache(SlotPool):
     def __init__(self, store: ExpertStore, reader: Reader) -> None:
         super().__init__(store, reader)
@@ -186,6 +200,8 @@ class ExpertCache(SlotPool):
 
     def visit(self, layer: int, indices: np.ndarray, upcoming: np.ndarray | None = None) -> Iterator[Wave]:
         """Each expert in `indices` [rows, top], once. `upcoming` is a guess at the next layer's indices."""
+        if self._queued:
+            self._finish_queued()  # no wait in a model: these indices were computed from it
         held, needed = self.held[layer], set(indices.ravel().tolist())
         self.popularity[layer].record(indices)
         staying = self.popularity[layer].best(needed | set(held), self.shares[layer])

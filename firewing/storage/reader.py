@@ -42,14 +42,14 @@ class Extent(NamedTuple):
         """The bytes of all its pages."""
         return -(-(self.lead + self.size) // PAGE) * PAGE
 
-# %% ../../nbs/31_reader.ipynb #ed78d543
+# %% ../../nbs/31_reader.ipynb #f1fabe1c
 class Slot:
     """`size` page-aligned bytes, which begin at `start` in `buffer`."""
 
     OVERHEAD = 3 * PAGE  # alignment, the kernels' slack, and the allocator's own page
 
     def __init__(self, size: int) -> None:
-        self.buffer = mx.empty(size + 2 * PAGE, mx.uint8)
+        self.buffer = mx.zeros(size + 2 * PAGE, mx.uint8, stream=mx.cpu)  # a GPU would have to be waited for
         whole = np.array(self.buffer, copy=False)
         self.start = -whole.ctypes.data % PAGE
         self.bytes = whole[self.start : self.start + size]

@@ -3,8 +3,8 @@
 # %% auto #0
 __all__ = ['StreamReader', 'StreamGate', 'written', 'QwenMoE', 'QwenLayer', 'Qwen']
 
-# %% ../../../nbs/14e_qwen.ipynb #37f186da
-from collections.abc import Mapping
+# %% ../../../nbs/14e_qwen.ipynb #b7aa425a
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -22,7 +22,7 @@ from ..state import Memories, Rows
 from ...ops.mixture import middle_mean, route
 from ...ops.rowwise import activate
 
-# %% ../../../nbs/14e_qwen.ipynb #adfeede9
+# %% ../../../nbs/14e_qwen.ipynb #9ed671c6
 class StreamReader(nn.Module):
     def __init__(self, c: QwenConfig) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class QwenMoE(nn.Module):
     def shared(self, x: mx.array) -> mx.array:
         return activate(self.shared_expert_gate(x), "sigmoid") * self.shared_expert(x)
 
-# %% ../../../nbs/14e_qwen.ipynb #015a3c55
+# %% ../../../nbs/14e_qwen.ipynb #d36f0395
 class QwenLayer(Layer):
     def __init__(self, c: QwenConfig, attends: bool, rotary_pairs: int, table: int | None = None) -> None:
         super().__init__()
@@ -107,6 +107,10 @@ class QwenLayer(Layer):
 
     def finish(self, halfway: Halfway, routed: mx.array) -> mx.array:
         return written(halfway, routed + self.mlp.shared(halfway.x))
+
+    def second_half(self, halfway: Halfway, upcoming: Callable[[], mx.array] | None = None) -> mx.array:
+        shared = self.mlp.shared(halfway.x)
+        return written(halfway, self.experts(halfway.x, *self.route(halfway.x), upcoming, shared) + shared)
 
 # %% ../../../nbs/14e_qwen.ipynb #18adef2f
 def _footprint(c: QwenConfig) -> Weight:
