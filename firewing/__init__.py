@@ -2,14 +2,26 @@
 
 # %% auto #0
 __all__ = ['load', 'Model', 'Reply', 'Piece', 'Stats', 'FirewingError', 'BudgetError', 'CheckpointError', 'ReadError',
-           'RequestError']
+           'RequestError', 'Cancelled']
 
-# %% ../nbs/50_api.ipynb #c1c6dfe8
+# %% ../nbs/50_api.ipynb #b98e82f9
 from importlib.metadata import version
 
 from .api.model import Model, load
 from .api.replies import Piece, Reply, Stats
-from .base.errors import BudgetError, CheckpointError, FirewingError, ReadError, RequestError
+from .base.errors import BudgetError, Cancelled, CheckpointError, FirewingError, ReadError, RequestError
 
 __version__ = version("firewing")
-_all_ = [load, Model, Reply, Piece, Stats, FirewingError, BudgetError, CheckpointError, ReadError, RequestError]
+_all_ = [
+    load,
+    Model,
+    Reply,
+    Piece,
+    Stats,
+    FirewingError,
+    BudgetError,
+    CheckpointError,
+    ReadError,
+    RequestError,
+    Cancelled,
+]

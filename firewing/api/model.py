@@ -3,32 +3,38 @@
 # %% auto #0
 __all__ = ['LOGITS_AT_ONCE', 'Prepared', 'Checked', 'describe_context', 'Model', 'load']
 
-# %% ../../nbs/51c_model.ipynb #77c830e7
+# %% ../../nbs/51c_model.ipynb #3e6a27b8
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .answers import Answer
 from .drafters import Drafters, DraftSource, draft_sources
 from .laboratory import Controls
 from .options import default_options
 from .replies import Meter, Piece, Reply, Work
-from ..base.errors import RequestError
+from .turns import Turn, Turns
+from ..base.errors import Cancelled, RequestError
 from ..base.host import Progress, no_progress
 from ..base.sizes import parse_size
 from ..chat.prompts import Prompt, Prompter
-from ..chat.tokenizer import StopStrings, TextStream
 from ..checkpoint.sources import Source, locate
+from ..decode.conversations import Opening
 from ..decode.drafts import Drafter
 from ..decode.loop import Request, windows
+from ..decode.prefixes import Prefixes
 from ..decode.sampling import finite
 from ..loading.blueprint import read_blueprint
 from ..loading.engine import Engine
+from ..loading.ledger import Work as Pass
+from ..loading.ledger import require_room
 from ..loading.norms import chosen_norms
 
-# %% ../../nbs/51c_model.ipynb #36f32706
+# %% ../../nbs/51c_model.ipynb #e9e2853a
 class Prepared:
     """A checkpoint that has been found and checked, but not read."""
 
@@ -37,12 +43,17 @@ class Prepared:
         self.folder = locate(source, progress=progress)
         self.blueprint = read_blueprint(self.folder, norms)
         self.prompter = Prompter(self.folder, self.blueprint.network.vocab_size)
+        self.turns = Turns(self.prompter)
         self.defaults = default_options(self.folder, self.blueprint.catalog.config)
         self._progress, self._draft_sources = progress, dict[Any, list[DraftSource]]()
 
-    def check(self, prompt: Prompt, options: Mapping[str, Any], number: int = 0) -> "Checked":
+    def check(
+        self, prompt: Prompt, options: Mapping[str, Any], number: int = 0, room: Callable[[int], None] | None = None
+    ) -> "Checked":
         """Everything about request `number` that can be found wrong without weights."""
-        chosen, ids = self.defaults.with_changes(options), self.prompter.ids(prompt)
+        chosen = self.defaults.with_changes(options)
+        ids = self.prompter.ids(prompt, **self.turns.variables(chosen))
+        turn = self.turns.turn(prompt, ids, chosen, room)
         if chosen.stop and self.prompter.tokenizer is None:
             raise RequestError("Stop strings need a tokenizer, and this checkpoint has no tokenizer.json.")
         if chosen.draft not in self._draft_sources:
@@ -52,7 +63,7 @@ class Prepared:
         if chosen.capture:
             controls.thinking = self._thinking(ids)
         self.check_length(len(ids), controls.options.max_tokens or 1)
-        return Checked(ids, controls, sources)
+        return Checked(ids, controls, sources, turn)
 
     def _thinking(self, ids: list[int]) -> bool | None:
         """Whether a prompt ends inside a thinking block; None if there is no tokenizer to tell."""
@@ -72,12 +83,13 @@ class Checked(NamedTuple):
     ids: list[int]
     controls: Controls
     draft_sources: list[DraftSource]
+    turn: Turn
 
 
 def describe_context(prompt: int, answer: int) -> str:
     return f"a prompt of {prompt:,} tokens" + (f" with up to {answer:,} more" if answer > 1 else "")
 
-# %% ../../nbs/51c_model.ipynb #5ac87136
+# %% ../../nbs/51c_model.ipynb #06ce6983
 LOGITS_AT_ONCE = 2**21
 
 
@@ -89,6 +101,7 @@ class Model:
         self._engine = Engine(prepared.blueprint, memory, progress)
         self._running: Generator[Piece, None, None] | None = None
         self._drafters, self._requests, self._closed = Drafters(self._engine, progress), 0, False
+        self._engine.kept = self._prefixes = Prefixes()
 
     @property
     def mode(self) -> str:
@@ -110,65 +123,86 @@ class Model:
     def _end_stream(self) -> None:
         if self._running is not None:
             self._running.close()
+        self._prefixes.finish()
+
+    def _room_for(self, extra: int) -> None:
+        self._begin(0, 0)
+        require_room(self._engine.ledger, Pass(extra=extra), "structured output")
+        self._engine.make_room(Pass(extra=extra))
 
     @contextmanager
-    def _settled(self) -> Iterator[None]:
+    def _settled(self, cancelled: Callable[[], bool] | None = None) -> Iterator[None]:
+        cache, observer = self._engine.cache, self._engine.cache.observer
+
+        def at_each_layer(layer: int, indices: np.ndarray) -> None:
+            if cancelled and cancelled():
+                raise Cancelled("The request was cancelled.")
+            if observer:
+                observer(layer, indices)
+
+        cache.observer = at_each_layer if cancelled else observer
         try:
             yield
         finally:
+            cache.observer = observer if cancelled else cache.observer
             self._engine.cache.settle()
             self._drafters.settle()
+            self._prefixes.finish()
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Piece]:
         """The answer piece by piece, with the options of `generate`. Bad input is refused at once."""
-        return self._start(self._prepared.check(prompt, options, self._requests))
+        return self._start(self._prepared.check(prompt, options, self._requests, self._room_for))
 
     def _start(self, checked: Checked) -> Iterator[Piece]:
-        ids, controls, sources = checked
+        ids, controls, sources, turn = checked
         limit = controls.options.max_tokens
         what = self._begin(len(ids), limit or 1)
         drafter, longest = self._drafters.admit(sources, controls.options, len(ids) + (limit or 1), what)
-        self._running = self._pieces(controls.request(limit or longest - len(ids)), drafter, controls)
+        request = replace(controls.request(limit or longest - len(ids)), constraint=turn.constraint)
+        if controls.options.reuses:
+            lineage = drafter.name, controls.options.mtp_norm if drafter.name == "mtp" else controls.options.draft
+            opening = Opening(request.keys or ids, turn.settled, not turn.follows_tool, lineage)
+            state = self._engine.network.new_state()
+            self._prefixes.begin(opening, state, drafter, lambda tokens: self._engine.make_room(Pass(tokens)))
+        self._running = self._pieces(request, drafter, controls, turn)
         self._requests += 1
         return self._running
 
-    def _tokens(self, request: Request, drafter: Drafter, controls: Controls, work: Work) -> Generator[int, None, None]:
-        with self._settled(), controls.recording() as record:
-            for window in windows(self._engine, request, drafter, self._progress):
+    def _tokens(
+        self, request: Request, drafter: Drafter, controls: Controls, work: Work
+    ) -> Generator[tuple[int, np.ndarray | None], None, None]:
+        """Each token, with the logits that it was chosen from."""
+        with self._settled(controls.options.cancelled), controls.recording() as record:
+            for window in windows(self._engine, request, drafter, self._progress, self._prefixes.running):
                 work.add(window)
                 record(window)
-                yield from window.emitted
+                yield from zip(window.emitted, window.logits, strict=False)
 
-    def _pieces(self, request: Request, drafter: Drafter, controls: Controls) -> Generator[Piece, None, None]:
-        ids, limit, stop_ids = request.prompt, request.max_tokens, request.stop_ids
-        tokenizer, stops = self._prepared.prompter.tokenizer, StopStrings(controls.options.stop)
+    def _pieces(
+        self, request: Request, drafter: Drafter, controls: Controls, turn: Turn
+    ) -> Generator[Piece, None, None]:
         meter, work = Meter(self._engine.cache), Work(controls.number, bool(request.forced_ids), drafter.name)
-        stream, tokens, texts = TextStream(tokenizer) if tokenizer else None, list[int](), list[str]()
+        answer = Answer(self._prepared.prompter.tokenizer, turn.shape, controls.options, request.stop_ids)
+        cached = len(self._prefixes.running.state) if self._prefixes.running else 0
         with closing(self._tokens(request, drafter, controls, work)) as decoded:
-            for token in decoded:
-                if not tokens:
+            for count, (token, logits) in enumerate(decoded, start=1):
+                if count == 1:
                     meter.first_token()
-                tokens.append(token)
-                last = token in stop_ids or len(tokens) == limit
-                text = stream.add(token) if stream and token not in stop_ids else ""
-                texts.append(
-                    stops.add(text + (stream.rest() if stream and last else "")) + (stops.held if last else "")
-                )
-                if last or stops.found:
+                piece = answer.add(token, logits, count == request.max_tokens)
+                if answer.finish_reason:
                     break
-                yield Piece(texts[-1], [token])
-        reason = "stop" if stops.found or tokens[-1] in stop_ids else "length"
-        work.tokens, mode = len(tokens), "modified" if work.forced else self.mode
-        reply = Reply(
-            "".join(texts), ids, tokens, reason, mode, meter.stats(len(ids), len(tokens), work=work), work=work
-        )
-        yield Piece(texts[-1], tokens[-1:], reply)
+                yield piece
+        work.tokens = len(answer.tokens)
+        stats = meter.stats(len(request.prompt), work.tokens, cached, work)
+        yield answer.closed(piece, request.prompt, "modified" if work.forced else self.mode, stats, work)
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
         """Answer a string, a list of chat messages or a list of token ids.
 
         Options: max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
         frequency_penalty, stop, seed and ignore_eos. Sampling defaults to the checkpoint's own settings.
+        Chat: thinking, reasoning_effort, tools, tool_choice, parallel_tool_calls, response_format, logprobs,
+        top_logprobs, reuse_prefix and cancelled.
         Drafting: draft, draft_tokens and mtp_norm. Laboratory controls: force_ids, force_windows, trace and capture.
         """
         return deque(self.stream(prompt, **options), maxlen=1)[0].reply  # type: ignore[return-value]
@@ -191,6 +225,7 @@ class Model:
     def close(self) -> None:
         """Close the checkpoint's files and give up the cache. Leaving a `with` block does this too."""
         self._end_stream()
+        self._prefixes.trim(0)
         self._drafters.unload()
         self._engine.close()
         self._closed = True

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['MAX_STOPS', 'MAX_STOP_CHARACTERS', 'File', 'Options', 'default_options']
 
-# %% ../../nbs/51b_options.ipynb #86a997e8
+# %% ../../nbs/51b_options.ipynb #f83fcc39
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from os import PathLike
@@ -12,12 +12,15 @@ from typing import Any
 
 from ..base.errors import CheckpointError, RequestError, quoted
 from ..base.files import read_object
+from ..chat.logprobs import MAX_TOP_LOGPROBS
+from ..chat.thinking import thinking_options
+from ..chat.tools import checked_choice, checked_format, checked_tools
 from ..decode.drafts import MAX_ROWS
 from ..decode.loop import Window
 from ..decode.sampling import Sampling, check_number, default_sampling
 from ..models.qwen.mtp import MTP_NORMS
 
-# %% ../../nbs/51b_options.ipynb #e2692b00
+# %% ../../nbs/51b_options.ipynb #4e7b7078
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1000
 File = str | PathLike[str]
 
@@ -33,6 +36,16 @@ class Options:
     draft: File | None = None  # None: the model's own head if it has one, else prompt lookup
     draft_tokens: int | None = None  # None: as many as are measured to pay
     mtp_norm: str = MTP_NORMS[0]
+    thinking: bool | None = None  # None: as the template has it
+    reasoning_effort: str | None = None
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Mapping[str, Any] | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    reuse_prefix: bool | None = None  # None: unless a laboratory control is set
+    cancelled: Callable[[], bool] | None = None
     force_ids: Sequence[int] | File | None = None
     force_windows: File | None = None
     trace: File | None = None
@@ -55,8 +68,23 @@ class Options:
             if (value := getattr(self, name)) is not None and not (isinstance(value, str | PathLike) and value):
                 kinds = "none, mtp, lookup or a DFlash drafter" if name == "draft" else "the path of a file"
                 raise RequestError(f"{name} is {quoted(value)}, but must be {kinds}.")
-        if self.observer is not None and not callable(self.observer):
-            raise RequestError(f"observer is {quoted(self.observer)}, but must be a function.")
+        for name in ("observer", "cancelled"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise RequestError(f"{name} is {quoted(value)}, but must be a function.")
+        for name in ("thinking", "parallel_tool_calls", "logprobs", "reuse_prefix"):
+            if not isinstance(value := getattr(self, name), bool | None):
+                raise RequestError(f"{name} is {quoted(value)}, but must be true or false.")
+        if self.top_logprobs is not None:
+            check_number("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS, whole=True)
+        thinking_options("", self.thinking, self.reasoning_effort)
+        checked_choice(self.tool_choice, checked_tools(self.tools))
+        checked_format(self.response_format)
+
+    @property
+    def reuses(self) -> bool:
+        """Whether a request starts from earlier ones, and is kept for later ones. A replayed trace never is."""
+        controlled = any(control is not None for control in (self.force_ids, self.trace, self.capture))
+        return not self.force_windows and (not controlled if self.reuse_prefix is None else self.reuse_prefix)
 
     def with_changes(self, changes: Mapping[str, Any]) -> "Options":
         """These options, changed by a caller's keyword arguments."""
@@ -70,7 +98,7 @@ class Options:
         changed = replace(self.sampling, **{name: given.pop(name) for name in sampling if name in given})
         return replace(self, sampling=changed, **given)
 
-# %% ../../nbs/51b_options.ipynb #b8e53792
+# %% ../../nbs/51b_options.ipynb #2440d412
 def default_options(folder: Path, config: Mapping[str, Any]) -> Options:
     """The options that a checkpoint asks for."""
     file = folder / "generation_config.json"

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Work', 'Stats', 'Reply', 'Piece', 'Meter']
 
-# %% ../../nbs/51a_replies.ipynb #784d05cd
+# %% ../../nbs/51a_replies.ipynb #9813d149
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
@@ -13,7 +13,7 @@ from ..base.host import peak_footprint
 from ..decode.loop import Window
 from ..storage.cache import ExpertCache
 
-# %% ../../nbs/51a_replies.ipynb #c11a98ed
+# %% ../../nbs/51a_replies.ipynb #a8959a16
 @dataclass
 class Work:
     """The windows of one request."""
@@ -50,7 +50,7 @@ class Work:
             f"trace windows {self.trace_hits}, misses {self.trace_misses}"
         )
 
-# %% ../../nbs/51a_replies.ipynb #eaac6606
+# %% ../../nbs/51a_replies.ipynb #e528f1aa
 @dataclass(frozen=True)
 class Stats:
     """Measurements of one request."""
@@ -81,12 +81,19 @@ class Reply:
     text: str
     prompt_ids: list[int]
     token_ids: list[int]
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "tool_calls"
     mode: str  # "exact" or "modified"
     stats: Stats
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     work: Work | None = None
+    logprobs: list[dict[str, Any]] | None = None  # one for each token, if they were asked for
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a message, to add to the conversation."""
+        more = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in more.items() if value}
 
 
 @dataclass(frozen=True)
@@ -96,8 +103,11 @@ class Piece:
     text: str
     token_ids: list[int]
     reply: Reply | None = None
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # deltas, as OpenAI streams them
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
 
-# %% ../../nbs/51a_replies.ipynb #23947302
+# %% ../../nbs/51a_replies.ipynb #e305a686
 class Meter:
     """Times one request, and counts what it reads."""
 

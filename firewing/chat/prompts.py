@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Prompt', 'ROLES', 'MAX_PROMPT_CHARACTERS', 'plain_messages', 'checked_ids', 'Prompter', 'read_ids']
 
-# %% ../../nbs/16c_prompts.ipynb #4bd87053
+# %% ../../nbs/16c_prompts.ipynb #9ec6970b
 import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -14,7 +14,8 @@ import numpy as np
 
 from ..base.errors import RequestError, quoted
 from ..base.files import read_text
-from .template import read_template
+from .history import for_template
+from .template import ChatTemplate, read_template
 from .tokenizer import read_tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | np.ndarray
@@ -62,7 +63,7 @@ def checked_ids(ids: Sequence[Any], vocabulary: int) -> list[int]:
             )
     return [int(token) for token in ids]
 
-# %% ../../nbs/16c_prompts.ipynb #33229dff
+# %% ../../nbs/16c_prompts.ipynb #071f932a
 MAX_PROMPT_CHARACTERS = 16_000_000  # four times a million tokens of English
 
 
@@ -72,6 +73,10 @@ class Prompter:
     def __init__(self, folder: Path, vocabulary: int) -> None:
         self.folder, self.vocabulary = folder, vocabulary
         self.tokenizer, self.template = read_tokenizer(folder), read_template(folder)
+
+    @staticmethod
+    def _render(template: ChatTemplate, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
+        return template.render(for_template(messages, template), **options)
 
     def ids(self, prompt: Prompt, **template_options: Any) -> list[int]:
         if not isinstance(prompt, str | list | tuple | range | np.ndarray) or getattr(prompt, "ndim", 1) != 1:
@@ -83,7 +88,7 @@ class Prompter:
             raise RequestError(f"{self.folder} has no tokenizer.json, so the prompt must be token ids.")
         if self.template is None and not isinstance(prompt, str):
             raise RequestError(f"{self.folder} has no chat template, so the prompt must be a string or token ids.")
-        text = self.template.render(messages, **template_options) if self.template else str(prompt)
+        text = str(prompt) if self.template is None else self._render(self.template, messages, template_options)
         if len(text) > MAX_PROMPT_CHARACTERS:
             raise RequestError(
                 f"The prompt is too long: {len(text):,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}."

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['best_tokens', 'walked', 'DFlashDrafter']
 
-# %% ../../nbs/24c_dflash.ipynb #ffc39c74
+# %% ../../nbs/24c_dflash.ipynb #0ca860ef
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -11,18 +11,20 @@ import numpy as np
 
 from .drafts import MAX_ROWS, Drafter, Proposal, draft_from
 from .lattice import Lattice
+from .marks import Held
 from .sampling import Sampling, finite
 from .width import Rates
 from ..models.decoder import BLOCK_ROWS, Advance, Decoder
 from ..models.dflash.model import DFlash
+from ..models.state import Memories, State
 
-# %% ../../nbs/24c_dflash.ipynb #e1023a84
+# %% ../../nbs/24c_dflash.ipynb #61ee013c
 def best_tokens(logits: np.ndarray, count: int) -> np.ndarray:
     """The `count` best tokens of one row, best first."""
     good = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
     return good[np.argsort(-logits[good], kind="stable")[:count]]
 
-# %% ../../nbs/24c_dflash.ipynb #fc8254cb
+# %% ../../nbs/24c_dflash.ipynb #909b6356
 def walked(lattice: Lattice, count: int, vocabulary: int, temperature: float, random: np.random.Generator) -> Proposal:
     """The first `count` steps of a walk, which is greedy at temperature 0."""
     path, steps = [0], list[np.ndarray]()
@@ -31,7 +33,7 @@ def walked(lattice: Lattice, count: int, vocabulary: int, temperature: float, ra
     odds = [np.bincount(ids, q, vocabulary) for ids, q in zip(lattice.candidates, steps[:count], strict=False)]
     return Proposal(lattice.tokens(path[1:])[:count], odds, lattice, path[1:])
 
-# %% ../../nbs/24c_dflash.ipynb #04d2ead7
+# %% ../../nbs/24c_dflash.ipynb #1d8b8528
 class DFlashDrafter(Drafter):
     name = "dflash"
 
@@ -76,3 +78,21 @@ class DFlashDrafter(Drafter):
 
     def learn(self, offered: int, accepted: int) -> None:
         self.rates.add_window(offered, accepted)
+
+    def remembered(self) -> State:
+        layers: list[Memories] = [  # a sliding window forgets, so it is no log to go back in
+            {"window": Held([log.buffer for log in context.logs], context.start)}
+            if context.window
+            else dict(zip(("keys", "values"), context.logs, strict=True))
+            for context in self.contexts
+        ]
+        return State([*layers, {"waiting": Held(self.waiting, self.position)}])
+
+    def recall(self, state: State) -> None:
+        waiting = state.layers.pop()["waiting"]
+        self.waiting, self.position = waiting.arrays(), waiting.number
+        for context, layer in zip(self.contexts, state.layers, strict=True):
+            if window := layer.get("window"):
+                context.start, (context.logs[0].buffer, context.logs[1].buffer) = window.number, window.arrays()
+            else:
+                context.logs = layer["keys"], layer["values"]

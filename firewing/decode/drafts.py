@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['MAX_ROWS', 'Proposal', 'Drafter', 'judge', 'pick', 'draft_from']
 
-# %% ../../nbs/20_speculative.ipynb #81f3c5fb
+# %% ../../nbs/20_speculative.ipynb #152cb01a
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,8 +12,9 @@ import numpy as np
 from .lattice import Lattice
 from .sampling import Sampling, distribution, draw
 from ..models.decoder import Advance
+from ..models.state import State
 
-# %% ../../nbs/20_speculative.ipynb #1a011f1b
+# %% ../../nbs/20_speculative.ipynb #344b6636
 MAX_ROWS = 16
 
 
@@ -47,7 +48,14 @@ class Drafter:
     def learn(self, offered: int, accepted: int) -> None:
         """Hear how a window went."""
 
-# %% ../../nbs/20_speculative.ipynb #aac43dce
+    def remembered(self) -> State | None:
+        """What it has absorbed, if it cannot draft from the text alone."""
+        return None
+
+    def recall(self, state: State) -> None:
+        """Go on from what a drafter like this one remembered."""
+
+# %% ../../nbs/20_speculative.ipynb #8a9e9a04
 def judge(p: np.ndarray, q: np.ndarray, draft: int, random: np.random.Generator) -> int:
     """A token distributed as `p`, which is as often as possible the `draft` that was drawn from `q`."""
     if random.random() * q[draft] < p[draft]:

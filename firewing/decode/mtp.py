@@ -3,20 +3,22 @@
 # %% auto #0
 __all__ = ['MtpDrafter']
 
-# %% ../../nbs/23b_mtp.ipynb #4deab337
+# %% ../../nbs/23b_mtp.ipynb #72823924
 from collections.abc import Sequence
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 
 from .drafts import MAX_ROWS, Drafter, Proposal, draft_from
+from .marks import Held
 from .sampling import Sampling, finite
 from .width import Rates
 from ..models.decoder import BLOCK_ROWS, Advance, Decoder, Halfway, next_blocks
 from ..models.qwen.mtp import MtpHead
 from ..models.state import State, arrays_of
 
-# %% ../../nbs/23b_mtp.ipynb #7abf6bbb
+# %% ../../nbs/23b_mtp.ipynb #9a014ccb
 class MtpDrafter(Drafter):
     name = "mtp"
 
@@ -70,3 +72,9 @@ class MtpDrafter(Drafter):
 
     def learn(self, offered: int, accepted: int) -> None:
         self.rates.add_window(offered, accepted)
+
+    def remembered(self) -> State:
+        return replace(self.state, layers=[*self.state.layers, {"waiting": Held(self.waiting)}])
+
+    def recall(self, state: State) -> None:
+        self.state, self.waiting = state, state.layers.pop()["waiting"].arrays()

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['prompt_of_length', 'Job', 'work', 'Outcome', 'run_job', 'run_fresh']
 
-# %% ../../nbs/08b_runs.ipynb #89998700
+# %% ../../nbs/08b_runs.ipynb #10eb8f87
 import hashlib
 import json
 import os
@@ -27,7 +27,7 @@ from ..base.sizes import parse_size
 from ..chat.prompts import Prompter
 from .safety import Policy, Watch
 
-# %% ../../nbs/08b_runs.ipynb #681baf7d
+# %% ../../nbs/08b_runs.ipynb #2a771f01
 def prompt_of_length(prompter: Prompter, tokens: int, run: int = 0) -> list[int]:
     """A user's turn of exactly this many tokens."""
     if prompter.tokenizer is None:
@@ -40,7 +40,7 @@ def prompt_of_length(prompter: Prompter, tokens: int, run: int = 0) -> list[int]
     ending = min(24, tokens // 2)  # the question, and the opening of the answer
     return ids[: tokens - ending] + ids[len(ids) - ending :]
 
-# %% ../../nbs/08b_runs.ipynb #637664de
+# %% ../../nbs/08b_runs.ipynb #5f93dfc6
 @dataclass(frozen=True)
 class Job:
     """What one process does. It must survive being written as JSON."""
@@ -57,7 +57,7 @@ class Job:
 
 
 def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
-    options = {"max_tokens": 32, "temperature": 0, "ignore_eos": True, **job.options}
+    options = {"max_tokens": 32, "temperature": 0, "ignore_eos": True, "reuse_prefix": False, **job.options}
     began = time.perf_counter()
     prepared = Prepared(job.model)
     if isinstance(job.prompt, int):
@@ -81,7 +81,7 @@ def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
             if run + 1 >= job.runs and elapsed >= job.seconds:
                 return
 
-# %% ../../nbs/08b_runs.ipynb #34e392d6
+# %% ../../nbs/08b_runs.ipynb #7283400b
 def work() -> None:
     """The body of the fresh process, whose job is on standard input."""
     fields, parent, watch, turn = json.load(sys.stdin), os.getppid(), Watch(), threading.RLock()
@@ -111,7 +111,7 @@ def work() -> None:
     except FirewingError as error:
         report(error=str(error))
 
-# %% ../../nbs/08b_runs.ipynb #26ecab39
+# %% ../../nbs/08b_runs.ipynb #3829c8bc
 @dataclass
 class Outcome:
     """The runs that finished, and what stopped the next if one was stopped."""
@@ -150,7 +150,7 @@ def run_job(job: Job, env: Mapping[str, str] | None = None, on_sample: Callable[
         outcome.failure = f"The run's process ended with status {child.returncode}."
     return outcome
 
-# %% ../../nbs/08b_runs.ipynb #d9c369c7
+# %% ../../nbs/08b_runs.ipynb #7639623c
 def run_fresh(
     model: str | Path | None = None,
     memory: str | int | None = None,
