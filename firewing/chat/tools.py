@@ -2,15 +2,17 @@
 
 # %% auto #0
 __all__ = ['Schema', 'MAX_TOOLS', 'MAX_SCHEMA_CHARACTERS', 'MAX_DEPTH', 'MAX_BRANCHES', 'KINDS', 'plain_json', 'Tool',
-           'checked_tools', 'checked_choice', 'checked_format', 'branches', 'kinds_of']
+           'checked_tools', 'checked_choice', 'checked_format', 'read_tools', 'read_format', 'branches', 'kinds_of']
 
-# %% ../../nbs/16e_tools.ipynb #0d5acc41
+# %% ../../nbs/16e_tools.ipynb #2990fb45
 import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..base.errors import RequestError, quoted
+from ..base.files import parse_json, read_object, read_text
 
 Schema = dict[str, Any]
 
@@ -96,6 +98,22 @@ def checked_format(response_format: Any) -> Schema | None:
         'response_format must be {"type": "text"}, {"type": "json_object"} or '
         '{"type": "json_schema", "json_schema": {"schema": SCHEMA}}.'
     )
+
+# %% ../../nbs/16e_tools.ipynb #09eabe96
+def read_tools(path: Path) -> list[Any]:
+    """A list of tools, one tool, or an object with `tools`."""
+    value = parse_json(read_text(path, RequestError), path, RequestError)
+    tools = value.get("tools", [value]) if isinstance(value, dict) else value
+    checked_tools(tools)
+    return tools
+
+
+def read_format(path: Path) -> dict[str, Any]:
+    """The `response_format` for a file with a schema."""
+    schema = read_object(path, RequestError)
+    for wrapper in ("response_format", "json_schema", "schema"):
+        schema = schema[wrapper] if isinstance(schema.get(wrapper), dict) else schema
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 # %% ../../nbs/16e_tools.ipynb #6a10ce32
 MAX_BRANCHES = 1000
