@@ -1,5 +1,4 @@
-// The Python module. Shapes are checked here, when a node is made, because the kernels trust them.
-// Indices are known only when the graph runs, where nothing can be raised; they are clamped into range.
+// The Python module. Shapes are checked here and indices are clamped into range, because the kernels trust both.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
@@ -8,8 +7,8 @@
 
 #include <cstring>
 
+#include "call.h"
 #include "pool.h"
-#include "primitive.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -117,14 +116,14 @@ array linear(const array& x, const Weights& w) {
   require(x.shape(-1) == w.matrix.cols, "linear: the input does not match the matrix");
   auto shape = x.shape();
   shape.back() = w.matrix.rows;
-  return node("Linear", shape, {x}, [w, rows = x.size() / w.matrix.cols, k = active](const Buffers& b) {
+  return call(shape, {x}, [&, rows = x.size() / w.matrix.cols, k = active](const Buffers& b) {
     k->linear(b.floats(0), rows, w.matrix, b.out());
   });
 }
 
 array matrix_rows(const Weights& w, const array& ids) {
   require(ids.dtype() == mx::int32 && ids.ndim() == 1, "matrix_rows: ids are a list of int32");
-  return node("MatrixRows", {ids.shape(0), int(w.matrix.cols)}, {ids}, [w, count = ids.size(), k = active](const Buffers& b) {
+  return call({ids.shape(0), int(w.matrix.cols)}, {ids}, [&, count = ids.size(), k = active](const Buffers& b) {
     k->matrix_rows(w.matrix, clamped(b.ints(0), count, 0, w.matrix.rows - 1).data(), count, b.out());
   });
 }
@@ -134,7 +133,7 @@ array expert_mlp(const array& x, const Bank& bank, const array& rows, const arra
   require(x.shape(0) > 0 && x.shape(1) == bank.list->experts[0].gate.cols, "expert_mlp: the input does not match the experts");
   require(rows.dtype() == mx::int32 && chosen.dtype() == mx::int32 && rows.size() == chosen.size(),
           "expert_mlp: rows and experts are int32, one of each for a pair");
-  return node("ExpertMlp", {int(rows.size()), x.shape(1)}, {x, rows, chosen},
+  return call({int(rows.size()), x.shape(1)}, {x, rows, chosen},
               [list = bank.list, inputs = x.shape(0), pairs = rows.size(), kind = activation_named(gate), k = active](const Buffers& b) {
                 k->expert_mlp(b.floats(0), list->experts, clamped(b.ints(1), pairs, 0, inputs - 1).data(),
                               clamped(b.ints(2), pairs, 0, list->experts.size() - 1).data(), pairs, kind, b.out());
@@ -152,7 +151,7 @@ array mix(std::vector<array> parts, const array& order, const array& weights) {
   }
   const int rows = weights.shape(0), count = weights.shape(1), width = parts[0].shape(1);
   parts.insert(parts.begin(), {order, weights});
-  return node("Mix", {rows, width}, std::move(parts), [=, k = active](const Buffers& b) {
+  return call({rows, width}, std::move(parts), [&, k = active](const Buffers& b) {
     std::vector<const float*> all, terms;
     for (size_t part = 0; part < sizes.size(); ++part)
       for (Index row = 0; row < sizes[part]; ++row) all.push_back(b.floats(2 + part) + row * width);
@@ -165,17 +164,16 @@ std::vector<array> route(const array& logits, int top, bool normalize) {
   require_floats({&logits}, 2);
   const int rows = logits.shape(0), experts = logits.shape(1);
   require(top > 0 && top <= experts, "route: top must be between 1 and the number of experts");
-  auto kernel = std::make_shared<Kernel>("Route", [=, k = active](const Buffers& b) {
+  return call_for({{{rows, top}, mx::int32}, {{rows, top}}}, {logits}, [&, k = active](const Buffers& b) {
     k->route(b.floats(0), rows, experts, top, normalize, b.out<int32_t>(0), b.out(1));
   });
-  return array::make_arrays({{rows, top}, {rows, top}}, {mx::int32, mx::float32}, kernel, {logits});
 }
 
 array norm(const array& x, const std::optional<array>& gain, Index width, float divisor, float eps) {
   require_floats({&x, gain ? &*gain : &x});
   const Index gain_size = gain ? gain->size() : 0;
   require(width > 0 && x.size() % width == 0 && gain_size % width == 0, "norm: the group width does not divide the rows");
-  return node("Norm", x.shape(), gain ? std::vector{x, *gain} : std::vector{x}, [=, size = x.size(), k = active](const Buffers& b) {
+  return call(x.shape(), gain ? std::vector{x, *gain} : std::vector{x}, [&, size = x.size(), k = active](const Buffers& b) {
     k->norm(b.floats(0), size / width, width, gain_size ? b.floats(1) : nullptr, gain_size, divisor, eps, b.out());
   });
 }
@@ -184,7 +182,7 @@ array activate(const array& x, const std::string& name, const std::optional<arra
   require_floats({&x, factor ? &*factor : &x});
   require(!factor || factor->shape() == x.shape(), "activate: the factor must have the input's shape");
   const auto kind = activation_named(name);
-  return node("Activate", x.shape(), factor ? std::vector{x, *factor} : std::vector{x}, [=, size = x.size(), k = active](const Buffers& b) {
+  return call(x.shape(), factor ? std::vector{x, *factor} : std::vector{x}, [&, size = x.size(), k = active](const Buffers& b) {
     k->activate(b.floats(0), b.inputs.size() > 1 ? b.floats(1) : nullptr, size, kind, b.out());
   });
 }
@@ -194,7 +192,7 @@ array row_dot(const array& a, const array& b) {
   require(a.shape() == b.shape(), "row_dot: the shapes differ");
   auto shape = a.shape();
   shape.back() = 1;
-  return node("RowDot", shape, {a, b}, [width = a.shape(-1), size = a.size(), k = active](const Buffers& b) {
+  return call(shape, {a, b}, [width = a.shape(-1), size = a.size(), k = active](const Buffers& b) {
     k->row_dot(b.floats(0), b.floats(1), size / width, width, b.out());
   });
 }
@@ -202,7 +200,7 @@ array row_dot(const array& a, const array& b) {
 array rope(const array& x, const array& cos, const array& sin) {
   require_floats({&x}, 3), require_floats({&cos, &sin}, 2);
   require(cos.shape() == sin.shape() && cos.shape(0) == x.shape(0) && 2 * cos.shape(1) <= x.shape(2), "rope: the angles do not match the input");
-  return node("Rope", x.shape(), {x, cos, sin}, [shape = x.shape(), pairs = cos.shape(1), k = active](const Buffers& b) {
+  return call(x.shape(), {x, cos, sin}, [shape = x.shape(), pairs = cos.shape(1), k = active](const Buffers& b) {
     k->rope(b.floats(0), b.floats(1), b.floats(2), shape[0], shape[1], shape[2], pairs, b.out());
   });
 }
@@ -214,7 +212,7 @@ array attention(const array& q, const array& keys, const array& values, const ar
   require(visible.dtype() == mx::int32 && visible.ndim() == 2 && visible.shape(0) == q.shape(0) &&
               (listed ? visible.shape(1) > 0 : visible.shape(1) == 2), "attention: each query needs an int32 span or list");
   const AttentionShape shape{q.shape(0), q.shape(1), keys.shape(0), keys.shape(1), q.shape(2), listed ? visible.shape(1) : 0};
-  return node("Attention", q.shape(), {q, keys, values, visible}, [=, size = visible.size(), k = active](const Buffers& b) {
+  return call(q.shape(), {q, keys, values, visible}, [&, size = visible.size(), k = active](const Buffers& b) {
     const auto inside = clamped(b.ints(3), size, listed ? -1 : 0, shape.capacity - listed);
     k->attention(b.floats(0), b.floats(1), b.floats(2), inside.data(), shape, scale, b.out());
   });
@@ -224,7 +222,7 @@ array select_keys(const array& q, const array& blocks, int first, int block_size
   require_floats({&q}, 3), require_floats({&blocks}, 2);
   require(first >= 0 && block_size > 0 && top > 0 && blocks.shape(1) == q.shape(2) && (first + q.shape(0)) / block_size <= blocks.shape(0),
           "select_keys: the blocks do not cover the queries");
-  return node("SelectKeys", {q.shape(0), (top + 1) * block_size - 1}, {q, blocks}, [=, shape = q.shape(), k = active](const Buffers& b) {
+  return call({q.shape(0), (top + 1) * block_size - 1}, {q, blocks}, [&, shape = q.shape(), k = active](const Buffers& b) {
     k->select_keys(b.floats(0), b.floats(1), shape[0], shape[1], shape[2], first, block_size, top, b.out<int32_t>());
   }, mx::int32);
 }
@@ -233,7 +231,7 @@ array causal_conv(const array& x, const array& taps, int dilation) {
   require_floats({&x, &taps}, 2);
   const int count = taps.shape(0), width = x.shape(1), rows = x.shape(0) - (count - 1) * dilation;
   require(dilation > 0 && count > 0 && rows >= 0 && taps.shape(1) == width, "causal_conv: the taps do not match the input");
-  return node("CausalConv", {rows, width}, {x, taps}, [=, k = active](const Buffers& b) {
+  return call({rows, width}, {x, taps}, [&, k = active](const Buffers& b) {
     k->causal_conv(b.floats(0), b.floats(1), rows, width, count, dilation, b.out());
   });
 }
@@ -245,10 +243,9 @@ std::vector<array> gated_delta(const array& q, const array& key, const array& v,
               decay.shape() == mx::Shape{rows, heads} && state.shape() == mx::Shape{heads, q.shape(2), v.shape(2)},
           "gated_delta: the shapes do not match");
   const DeltaShape shape{rows, q.shape(1), heads, q.shape(2), v.shape(2)};
-  auto kernel = std::make_shared<Kernel>("GatedDelta", [=, k = active](const Buffers& b) {
+  return call_for({{v.shape()}, {state.shape()}}, {q, key, v, decay, beta, state}, [&, k = active](const Buffers& b) {
     k->gated_delta(b.floats(0), b.floats(1), b.floats(2), b.floats(3), b.floats(4), b.floats(5), shape, b.out(0), b.out(1));
   });
-  return array::make_arrays({v.shape(), state.shape()}, {mx::float32, mx::float32}, kernel, {q, key, v, decay, beta, state});
 }
 
 std::vector<std::string> instruction_sets() {

@@ -103,7 +103,14 @@ struct AffineRows : StoredRows {
 
   // Two codes in the low bits of each lane.
   static INLINE Bits code_pairs(const uint8_t* from) {
+    if constexpr (kBits == 4) return widen8(from);
     if constexpr (kBits == 8) return widen16(from);
+#if defined(FIREWING_AVX512)
+    if constexpr (kBits == 6) {  // each 16-bit half of a lane holds a pair's first or last bits
+      const Bits bit = lane_numbers() * 12, word = bit >> 4;
+      return Bits(_mm512_permutexvar_epi16(__m512i(word | (word + 1) << 16), load<__m512i>(from))) >> (bit & 15);
+    }
+#endif
     const Bits words = load<Bits>(from), bit = lane_numbers() * (2 * kBits), word = bit >> 5, shift = bit & 31;
     if constexpr (16 % kBits == 0) return pick(words, word) >> shift;
     return pick(words, word) >> shift | pick(words, word + 1) << 1 << (31 - shift);
@@ -111,8 +118,11 @@ struct AffineRows : StoredRows {
 
   INLINE Vec at(Index row, Index step, bool odd) const {
     const Index group = row * groups + (step >> steps_per_group_log2);
-    const Bits codes = code_pairs(data + row * stride + step * (kStep * kBits / 8)) >> (odd ? kBits : 0);
-    const Vec scale = splat(scales[group]), bias = splat(biases[group]);
+    return value(data + row * stride + step * (kStep * kBits / 8), odd, splat(scales[group]), splat(biases[group]));
+  }
+
+  static INLINE Vec value(const uint8_t* step, bool odd, Vec scale, Vec bias) {
+    const Bits codes = code_pairs(step) >> (odd ? kBits : 0);
     if constexpr (kLanes == 16 && kBits == 4)  // all 16 values of the group fit one register
       return Vec(pick(Bits(fma(to_float(lane_numbers()), scale, bias)), codes));
     return fma(to_float(codes & ((1 << kBits) - 1)), scale, bias);
@@ -140,17 +150,35 @@ struct Fp8Rows : StoredRows {
   }
 };
 
-// Walks down a lossless matrix, rebuilding a few rows of BF16 at a time in the first-level cache.
-// They then take the BF16 path itself, which is why the two formats cannot differ.
-class LosslessWalk {
+// The weights of a lossless matrix that its table misses, from row `first` on.
+class Exceptions {
  public:
-  LosslessWalk(const Matrix& w, Index first)
-      : w_(w), positions_(w.data + kLosslessHeaderBytes + w.rows * row_bytes(w)), highs_(positions_ + 4 * w.exceptions) {
-    for (Index end = w.exceptions; next_ < end;) {
+  Exceptions(const Matrix& w, Index first)
+      : count_(w.exceptions), positions_(w.data + kLosslessHeaderBytes + w.rows * row_bytes(w)), highs_(positions_ + 4 * count_) {
+    for (Index end = count_; next_ < end;) {
       const Index middle = (next_ + end) / 2;
       position(middle) < first * w.cols ? next_ = middle + 1 : end = middle;
     }
   }
+
+  // Calls use(position - begin, high byte) for those among the next `size` weights.
+  template <class Use>
+  INLINE void each(Index begin, Index size, const Use& use) {
+    for (; next_ < count_ && position(next_) < begin + size; ++next_)
+      if (position(next_) >= begin) use(position(next_) - begin, highs_[next_]);
+  }
+
+ private:
+  Index position(Index i) const { return load<uint32_t>(positions_ + 4 * i); }
+  Index count_, next_ = 0;
+  const uint8_t *positions_, *highs_;
+};
+
+// Walks down a lossless matrix, rebuilding a few rows of BF16 at a time in the first-level cache.
+// They then take the BF16 path itself, which is why the two formats cannot differ.
+class LosslessWalk {
+ public:
+  LosslessWalk(const Matrix& w, Index first) : w_(w), exceptions_(w, first) {}
 
   Bf16Rows rows(Index first, Index count, Lookahead& lookahead) {
     auto* out = reinterpret_cast<uint8_t*>(scratch(Scratch::scales, count * w_.cols / 2));
@@ -164,16 +192,13 @@ class LosslessWalk {
       expand_block(table, blocks + i * kLosslessBlockBytes, out + i * 2 * kLosslessBlock);
     }
     lookahead = {ahead + size / kLosslessBlock * 48, lookahead.bytes_per_step / 2};
-    for (; next_ < w_.exceptions && position(next_) < begin + size; ++next_)
-      if (position(next_) >= begin) out[2 * (position(next_) - begin) + 1] = highs_[next_];
+    exceptions_.each(begin, size, [&](Index place, uint8_t high) { out[2 * place + 1] = high; });
     return {out, 2 * w_.cols};
   }
 
  private:
-  Index position(Index i) const { return load<uint32_t>(positions_ + 4 * i); }
   const Matrix& w_;
-  const uint8_t *positions_, *highs_;
-  Index next_ = 0;
+  Exceptions exceptions_;
 };
 
 // Calls use(reader, first, count, lookahead) for rows [begin, end) of w, `tile` rows at a time.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #if defined(FIREWING_AVX512) || defined(FIREWING_AVX2)
 #include <immintrin.h>
@@ -22,6 +23,7 @@ namespace {
 #include "simd.h"
 #include "formats.h"
 #include "rowwise.h"
+#include "streaming.h"
 #include "matmul.h"
 #include "attention.h"
 #include "recurrent.h"

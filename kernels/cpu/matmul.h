@@ -5,10 +5,7 @@
 
 constexpr Index kBatchRows = 384;            // inputs split at a time, which bounds the scratch memory
 constexpr Index kBlockBytes = 400 << 10;     // inputs that one task keeps in the second-level cache
-constexpr Index kTaskWeights = 96 << 10;     // weights in one task
-
-// One cache line is added so that neighbouring rows do not fall into the same cache sets.
-inline Index split_stride(Index cols) { return round_up(cols, kStep) + 16; }
+constexpr Index kTaskWeights = 64 << 10;     // weights in one task
 
 // Writes value(column) for a whole row, split into the even and odd halves of each step.
 template <class Value>
@@ -19,16 +16,6 @@ INLINE void split_row(Index cols, float* out, const Value& value) {
     store(out + col + kLanes, odds(a, b));
   }
 }
-
-// Split inputs [count] times one matrix. Input i's result goes to out + (targets ? targets[i] : i) * w->rows.
-struct Product {
-  const Matrix* w;
-  const float* inputs;
-  Index count;
-  float* out;
-  const int32_t* targets = nullptr;
-  float* result(Index i) const { return out + (targets ? targets[i] : i) * w->rows; }
-};
 
 template <Index kWeights, Index kInputs, class Rows>
 void multiply_tile(const Rows rows, Index row, const Product& product, Index input, Index column, Lookahead lookahead) {
@@ -82,9 +69,10 @@ SplitRows decode_rows(const Rows& rows, Index count, Index cols) {
 }
 
 inline void multiply_range(const Product& product, Index begin, Index end) {
+  if ((begin = stream_range(product, begin, end)) == end) return;
   const Index cols = product.w->cols, passes = (product.count + kTileInputs - 1) / kTileInputs;
   for_each_tile(*product.w, begin, end, kTileWeights, [&]<class Rows>(const Rows& rows, Index first, Index count, Lookahead ahead) {
-    constexpr Index kDirect = std::is_same_v<Rows, Bf16Rows> ? kTileInputs : 2;
+    constexpr Index kDirect = std::is_same_v<Rows, Bf16Rows> ? kTileInputs : 1;
     ahead.bytes_per_step = (ahead.bytes_per_step + passes - 1) / passes;
     if (cols % kStep == 0 && (product.count <= kDirect || std::is_same_v<Rows, Bf16Rows>))
       multiply_rows<kDirect>(rows, first, count, product, 0, ahead);
@@ -101,7 +89,7 @@ inline void multiply_all(const std::vector<Product>& products) {
     const Index stride = split_stride(w.cols), blocks = (whole.count * stride * 4 + kBlockBytes - 1) / kBlockBytes;
     const Index block = round_up((whole.count + blocks - 1) / blocks, kTileInputs);
     const Index pieces = (w.rows * w.cols + kTaskWeights - 1) / kTaskWeights;
-    const Index span = round_up((w.rows + pieces - 1) / pieces, kTileWeights);
+    const Index span = round_up((w.rows + pieces - 1) / pieces, whole.count > kStreamInputs ? kTileWeights : kStreamRows);
     for (Index input = 0; input < whole.count; input += block) {
       const Product part{&w, whole.inputs + input * stride, std::min(block, whole.count - input),
                          whole.targets ? whole.out : whole.result(input), whole.targets ? whole.targets + input : nullptr};

@@ -22,6 +22,8 @@ void relax() {
 }
 
 // Tasks are claimed one at a time, so the caller never waits for a worker that has not woken up yet.
+// Each thread takes them from a stretch of its own while that lasts: neighbouring tasks read neighbouring memory,
+// and what one has prefetched is of use to the next.
 class Pool {
  public:
   void resize(int count) {
@@ -34,35 +36,49 @@ class Pool {
     for (auto& worker : workers_) worker.join();
     workers_.clear();
     stopping_ = false;
-    for (int i = 1; i < count; ++i) workers_.emplace_back([this] { work(); });
+    stretches_ = std::vector<Stretch>(count);
+    for (int i = 1; i < count; ++i) workers_.emplace_back([this, i] { work(i); });
   }
 
   void run(Index count, void (*task)(const void*, Index), const void* context) {
     std::lock_guard running(running_);
-    task_ = task, context_ = context, count_ = count;
+    task_ = task, context_ = context;
+    const Index threads = stretches_.size();
+    for (Index i = 0; i < threads; ++i) stretches_[i].next = count * i / threads, stretches_[i].end = count * (i + 1) / threads;
     unfinished_ = count;
     unclaimed_ = count;
     if (sleepers_ > 0) {
       { std::lock_guard lock(sleep_); }
       wake_.notify_all();
     }
-    drain();
+    drain(0);
     for (int spins = 0; unfinished_ > 0; ++spins) spins < 2000 ? relax() : std::this_thread::yield();
   }
 
  private:
-  void drain() {
+  struct alignas(64) Stretch {
+    std::atomic<Index> next;
+    Index end;
+  };
+
+  // For a thread that holds a claim, so some stretch has a task left.
+  Index take(size_t thread) {
+    for (;; thread = (thread + 1) % stretches_.size())
+      if (const Index task = stretches_[thread].next++; task < stretches_[thread].end) return task;
+  }
+
+  void drain(size_t thread) {
     for (Index left = unclaimed_; left > 0;) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      task_(context_, count_ - left);  // a claim keeps run() from returning, so these three are still current
+      task_(context_, take(thread));  // a claim keeps run() from returning, so all of these are still current
       --unfinished_;
       left = unclaimed_;
     }
   }
 
-  void work() {
+  void work(size_t thread) {
     while (!stopping_) {
-      drain();
+      drain(thread);
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       while (unclaimed_ == 0 && std::chrono::steady_clock::now() < deadline) relax();
       if (unclaimed_ > 0) continue;
@@ -80,12 +96,12 @@ class Pool {
   std::atomic<int> sleepers_{0};
   void (*task_)(const void*, Index) = nullptr;
   const void* context_ = nullptr;
-  Index count_ = 0;
+  std::vector<Stretch> stretches_ = std::vector<Stretch>(1);
   alignas(64) std::atomic<Index> unclaimed_{0};
   alignas(64) std::atomic<Index> unfinished_{0};
 };
 
-// Never destroyed: MLX's own thread may still be inside a kernel while the process exits.
+// Never destroyed: another thread may still be inside a kernel while the process exits.
 Pool& pool() {
   static Pool* instance = new Pool;
   return *instance;

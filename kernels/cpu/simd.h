@@ -56,7 +56,7 @@ INLINE Bits lane_numbers() {
 //   sums(a, b, c, d)      the sum of each vector's lanes, by one and the same tree
 //   evens, odds(a, b)     every second value of a then b
 //   pick(words, lanes)    words[lanes[i]]
-//   widen16(p)            kLanes 16-bit values, zero-extended
+//   widen8, widen16(p)    kLanes 8-bit or 16-bit values, zero-extended
 //   expand_block(...)     64 BF16 values from one block of the lossless form
 #if defined(FIREWING_AVX512)
 
@@ -70,6 +70,7 @@ INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
 INLINE Vec evens(Vec a, Vec b) { return _mm512_permutex2var_ps(a, __m512i(lane_numbers() * 2), b); }
 INLINE Vec odds(Vec a, Vec b) { return _mm512_permutex2var_ps(a, __m512i(lane_numbers() * 2 + 1), b); }
 INLINE Bits pick(Bits words, Bits lanes) { return Bits(_mm512_permutexvar_epi32(__m512i(lanes), __m512i(words))); }
+INLINE Bits widen8(const uint8_t* from) { return Bits(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 INLINE Bits widen16(const uint8_t* from) { return Bits(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
 INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* out) {
   const __m512i low = load<__m512i>(block), both = _mm512_broadcast_i64x4(load<__m256i>(block + 64));
@@ -89,6 +90,7 @@ INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
 INLINE Vec evens(Vec a, Vec b) { return Vec(_mm256_permute4x64_pd(__m256d(_mm256_shuffle_ps(a, b, 0x88)), 0xD8)); }
 INLINE Vec odds(Vec a, Vec b) { return Vec(_mm256_permute4x64_pd(__m256d(_mm256_shuffle_ps(a, b, 0xDD)), 0xD8)); }
 INLINE Bits pick(Bits words, Bits lanes) { return Bits(_mm256_permutevar8x32_epi32(__m256i(words), __m256i(lanes))); }
+INLINE Bits widen8(const uint8_t* from) { return Bits(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
 INLINE Bits widen16(const uint8_t* from) { return Bits(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* out) {
   const __m256i highs = _mm256_broadcastsi128_si256(load<__m128i>(table)), both = load<__m256i>(block + 64);
@@ -105,6 +107,7 @@ INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* ou
 INLINE Vec evens(Vec a, Vec b) { return Vec{a[0], a[2], b[0], b[2]}; }
 INLINE Vec odds(Vec a, Vec b) { return Vec{a[1], a[3], b[1], b[3]}; }
 INLINE Bits pick(Bits words, Bits lanes) { return Bits{words[lanes[0]], words[lanes[1]], words[lanes[2]], words[lanes[3]]}; }
+INLINE Bits widen8(const uint8_t* from) { return Bits{from[0], from[1], from[2], from[3]}; }
 INLINE Bits widen16(const uint8_t* from) {
   using Shorts = uint16_t __attribute__((vector_size(8)));
   return __builtin_convertvector(load<Shorts>(from), Bits);

@@ -1,0 +1,149 @@
+// Products of a few inputs, as in decoding, where the time goes to fetching the weights.
+//
+// Four rows are decoded in registers, 64 weights at a time, while the rows after them are prefetched at the same pace.
+// Each output takes its terms in the order of matmul.h, so it does not matter which of the two computes it.
+
+constexpr Index kStreamRows = 4, kStreamInputs = kTileInputs, kRun = kLosslessBlock, kRunSteps = kRun / kStep;
+
+// One cache line is added so that neighbouring rows do not fall into the same cache sets.
+inline Index split_stride(Index cols) { return round_up(cols, kStep) + 16; }
+
+// Split inputs [count] times one matrix. Input i's result goes to out + (targets ? targets[i] : i) * w->rows.
+struct Product {
+  const Matrix* w;
+  const float* inputs;
+  Index count;
+  float* out;
+  const int32_t* targets = nullptr;
+  float* result(Index i) const { return out + (targets ? targets[i] : i) * w->rows; }
+};
+
+// A stream is told to `start` four rows, and then gives each `run` of them to use(row, step, even weights, odd weights).
+struct Bf16Stream {
+  static constexpr Index kRunBytes = 2 * kRun;
+  const uint8_t* data;
+  Bf16Stream(const Matrix& w, Index, Index) : data(w.data) {}
+  INLINE void start(Index) {}
+
+  template <class Use>
+  static INLINE void row_run(const uint8_t* from, Index row, const Use& use) {
+    const Bf16Rows run(from, 0);
+    UNROLL for (Index step = 0; step < kRunSteps; ++step) use(row, step, run.at(0, step, false), run.at(0, step, true));
+  }
+
+  template <class Use>
+  INLINE void run(const uint8_t* from, Index stride, Index, const Use& use) {
+    UNROLL for (Index row = 0; row < kStreamRows; ++row) row_run(from + row * stride, row, use);
+  }
+};
+
+// Runs with an exception are rare. They are expanded and mended in memory beforehand.
+struct LosslessStream {
+  static constexpr Index kRunBytes = kLosslessBlockBytes, kMendedBytes = kStreamRows * 2 * kRun;
+  alignas(16) uint8_t table[16];
+  const uint8_t* data;
+  Index cols, runs;
+  Exceptions exceptions;
+  uint8_t *mended, *is_mended;
+
+  LosslessStream(const Matrix& w, Index begin, Index)
+      : data(w.data + kLosslessHeaderBytes), cols(w.cols), runs(cols / kRun), exceptions(w, begin) {
+    std::memcpy(table, w.data, 16);
+    mended = reinterpret_cast<uint8_t*>(scratch(Scratch::scales, runs * (kMendedBytes / 4 + 1)));
+    std::memset(is_mended = mended + runs * kMendedBytes, 0, runs);
+  }
+
+  INLINE void start(Index first) {
+    exceptions.each(first * cols, kStreamRows * cols, [&](uint32_t place, uint8_t high) {
+      const Index row = place / uint32_t(cols), col = place % uint32_t(cols), run = col / kRun;
+      uint8_t* to = mended + run * kMendedBytes;
+      if (!std::exchange(is_mended[run], 1))
+        for (Index r = 0; r < kStreamRows; ++r) expand_block(table, data + ((first + r) * runs + run) * kRunBytes, to + r * 2 * kRun);
+      to[2 * (row * kRun + col % kRun) + 1] = high;
+    });
+  }
+
+  template <class Use>
+  INLINE void run(const uint8_t* from, Index stride, Index run, const Use& use) {
+    if (__builtin_expect(is_mended[run], 0)) {
+      is_mended[run] = 0;
+      UNROLL for (Index row = 0; row < kStreamRows; ++row) Bf16Stream::row_run(mended + run * kMendedBytes + row * 2 * kRun, row, use);
+      return;
+    }
+    UNROLL for (Index row = 0; row < kStreamRows; ++row) {
+      alignas(64) uint8_t words[2 * kRun];
+      expand_block(table, from + row * stride, words);
+      Bf16Stream::row_run(words, row, use);
+    }
+  }
+};
+
+// For groups of 64 or more, so that a run has one scale.
+template <int kBits>
+struct AffineStream {
+  static constexpr Index kRunBytes = kRun * kBits / 8;
+  const uint8_t* data;
+  AffineRows<kBits> rows;
+  Index begin;
+  const float *scales, *biases;
+
+  AffineStream(const Matrix& w, Index begin, Index end) : data(w.data), rows(w, begin, end - begin), begin(begin) {
+    const Index bytes = w.scale_format == Format::f32 ? 4 : 2;
+    for (Index next = end * rows.groups; next < (2 * end - begin) * rows.groups; next += 64 / bytes)
+      __builtin_prefetch(w.scales + next * bytes, 0, 2), __builtin_prefetch(w.biases + next * bytes, 0, 2);
+  }
+
+  INLINE void start(Index first) { scales = rows.scales + (first - begin) * rows.groups, biases = scales + (rows.biases - rows.scales); }
+
+  template <class Use>
+  INLINE void run(const uint8_t* from, Index stride, Index run, const Use& use) {
+    const Index group = run * kRunSteps >> rows.steps_per_group_log2;
+    UNROLL for (Index row = 0; row < kStreamRows; ++row) {
+      const Vec scale = splat(scales[row * rows.groups + group]), bias = splat(biases[row * rows.groups + group]);
+      UNROLL for (Index step = 0; step < kRunSteps; ++step) {
+        const uint8_t* codes = from + row * stride + step * (kRunBytes / kRunSteps);
+        use(row, step, rows.value(codes, false, scale, bias), rows.value(codes, true, scale, bias));
+      }
+    }
+  }
+};
+
+template <class Stream, Index kInputs = kStreamInputs>
+void stream_rows(const Product& product, Index begin, Index end) {
+  if constexpr (kInputs > 1)
+    if (product.count < kInputs) return stream_rows<Stream, kInputs - 1>(product, begin, end);
+  Stream stream(*product.w, begin, end);
+  const Index runs = product.w->cols / kRun, stride = runs * Stream::kRunBytes, apart = split_stride(product.w->cols);
+  const uint8_t* ahead = stream.data + begin * stride + std::max<Index>(kStreamRows * stride, 4096);
+  for (Index first = begin; first < end; first += kStreamRows) {
+    Vec totals[kInputs][kStreamRows] = {};
+    const uint8_t* from = stream.data + first * stride;
+    const float* x = product.inputs;
+    stream.start(first);
+    for (Index run = 0; run < runs; ++run, from += Stream::kRunBytes, x += kRun) {
+      UNROLL for (Index line = 0; line < kStreamRows * Stream::kRunBytes / 64; ++line, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+      stream.run(from, stride, run, [&](Index row, Index step, Vec even, Vec odd) __attribute__((always_inline)) {
+        UNROLL for (Index i = 0; i < kInputs; ++i) {
+          const float* pair = x + i * apart + step * kStep;
+          totals[i][row] = fma(odd, load(pair + kLanes), fma(even, load(pair), totals[i][row]));
+        }
+      });
+    }
+    UNROLL for (Index i = 0; i < kInputs; ++i) store(product.result(i) + first, sums(totals[i][0], totals[i][1], totals[i][2], totals[i][3]));
+  }
+}
+
+// Multiplies as many of rows [begin, end) as suit this file, and returns the first of the others.
+inline Index stream_range(const Product& product, Index begin, Index end) {
+  const Matrix& w = *product.w;
+  end -= (end - begin) % kStreamRows;
+  if (product.count > kStreamInputs || w.cols % kRun || begin == end) return begin;
+  const int bits = w.format == Format::affine && w.group >= kRun ? w.bits : 0;
+  if (w.format == Format::bf16) stream_rows<Bf16Stream>(product, begin, end);
+  else if (w.format == Format::lossless) stream_rows<LosslessStream>(product, begin, end);
+  else if (bits == 4) stream_rows<AffineStream<4>>(product, begin, end);
+  else if (bits == 6) stream_rows<AffineStream<6>>(product, begin, end);
+  else if (bits == 8) stream_rows<AffineStream<8>>(product, begin, end);
+  else return begin;
+  return end;
+}
