@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['timed_pack', 'reading_costs']
 
-# %% ../../nbs/36b_packing_cost.ipynb #ad22d6a1
+# %% ../../nbs/36b_packing_cost.ipynb #aea01e26
 import hashlib
 import time
 import zlib
@@ -18,14 +18,14 @@ from ..loading.packer import pack
 from ..storage.planes import CompressedRecord, expand
 from ..storage.reader import Reader, Slot
 
-# %% ../../nbs/36b_packing_cost.ipynb #25925df5
+# %% ../../nbs/36b_packing_cost.ipynb #37816519
 def timed_pack(source: Path, out: Path, format: str) -> dict[str, Any]:
     began, worked = time.perf_counter(), time.process_time()
     made = pack(source, out, format)
     times = {"seconds": time.perf_counter() - began, "processor_seconds": time.process_time() - worked}
     return {"format": format, "source_bytes": made.source_bytes, **times, "peak_memory_bytes": peak_footprint()}
 
-# %% ../../nbs/36b_packing_cost.ipynb #72e2e04a
+# %% ../../nbs/36b_packing_cost.ipynb #20dbf737
 def reading_costs(folder: Path, repeats: int = 20) -> Iterator[dict[str, Any]]:
     """Processor seconds for a gigabyte read from a `zstd` pack, for each thing that could be done to it."""
     record = read_blueprint(folder).expert_store().record(0, 0)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['run_schedule', 'seconds_per_read', 'replay_trace']
 
-# %% ../../nbs/37e_replay.ipynb #40639ceb
+# %% ../../nbs/37e_replay.ipynb #569c2912
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ from .traces import Trace, TraceError, intercepted
 from ..storage.policy import Foresight, Popularity
 from ..storage.reader import Slot
 
-# %% ../../nbs/37e_replay.ipynb #d6a402d2
+# %% ../../nbs/37e_replay.ipynb #9f8f997b
 class _Foreknown(Popularity):
     def __init__(self, future: np.ndarray) -> None:
         super().__init__(future.shape[1])
@@ -45,7 +45,7 @@ def _decode(engine: Engine, trace: Trace) -> float:
             mx.eval(engine.network.logits(engine.step([token], state).streams))
     return time.perf_counter() - start
 
-# %% ../../nbs/37e_replay.ipynb #b2594503
+# %% ../../nbs/37e_replay.ipynb #12fa9709
 def run_schedule(engine: Engine, trace: Trace, slots: int, offline: bool) -> dict[str, Any]:
     """Decode the trace's tokens from an empty cache of `slots`."""
     cache, uses, followed = engine.cache, Uses(trace.routes[:, None], trace.experts), list[float]()
@@ -72,7 +72,7 @@ def run_schedule(engine: Engine, trace: Trace, slots: int, offline: bool) -> dic
     counts = {"misses": cache.counts.misses - misses, "bytes_read": cache.reader.bytes_read - read}
     return counts | {"seconds": seconds, "routes_followed": float(np.mean(followed))}
 
-# %% ../../nbs/37e_replay.ipynb #51d3f014
+# %% ../../nbs/37e_replay.ipynb #e1bfab9f
 def seconds_per_read(engine: Engine, uses: Uses, count: int) -> float:
     """The disk's pace over the first `count` uses, with its queue kept full."""
     store, reader = engine.cache.store, engine.cache.reader
@@ -94,7 +94,7 @@ def _resident_seconds(engine: Engine, trace: Trace, work: Work) -> float | None:
     engine.cache.read_everything()
     return _decode(engine, trace)
 
-# %% ../../nbs/37e_replay.ipynb #1057ef66
+# %% ../../nbs/37e_replay.ipynb #7686f989
 def replay_trace(engine: Engine, trace: Trace, slots: int, repeats: int = 1) -> Iterator[dict[str, Any]]:
     """Each schedule's speed, beside its own overlap bound."""
     store, uses, tokens = engine.cache.store, Uses(trace.routes[:, None], trace.experts), len(trace.ids)
