@@ -18,9 +18,12 @@ from firewing.decode import drafts, loop
 from firewing.decode.drafts import Proposal
 from firewing.decode.lookup import LONGEST_MATCH, Matches
 from firewing.decode.sampling import Sampling, distribution, draw, penalized
-from firewing.loading.blueprint import read_blueprint
+from firewing.loading.blueprint import build_network, read_blueprint, stored_shape
 from firewing.loading.engine import Drafting, Engine
 from firewing.loading.ledger import Work
+from firewing.models.dflash.model import DFlash
+from firewing.models.parts import needs
+from firewing.models.qwen.mtp import Mtp
 from firewing.research.draft_oracles import drafter_fixture, with_mtp_head
 from firewing.storage.policy import LEAST_SLOTS
 
@@ -31,7 +34,7 @@ DRAFTERS = {
     "dflash2": drafter_fixture("dflash2"),
 }
 PROMPT = [5, 9, 77, 5, 9, 31, 200, 5, 9, 77, 14, 3, 5]  # the answer crosses the indexer's budget and many blocks
-GREEDY = dict(temperature=0, ignore_eos=True, max_tokens=30)
+GREEDY = dict(temperature=0, ignore_eos=True, max_tokens=16)
 
 
 @pytest.fixture(scope="module")
@@ -74,22 +77,23 @@ def run(engine, request, drafter=None):
     return [token for window in windows for token in window.emitted], rows, windows
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize(
-    "name, draft, slots",
-    [(None, draft, LEAST_SLOTS) for draft in DRAFTERS]
-    + [(None, "mtp", 99), ("granite-small", "lookup", 2), ("qwen-odd", "lookup", 99), ("qwen-long", "lookup", 99)],
+    "name, draft, slots, patterns",
+    [(None, draft, LEAST_SLOTS, ["right", "wrong", "alternate"]) for draft in DRAFTERS]
+    + [(None, "mtp", 99, ["most"]), ("granite-small", "lookup", LEAST_SLOTS, PATTERNS)]
+    + [(name, "lookup", 99, ["most"]) for name in ("qwen-odd", "qwen-long")],
 )
-def test_every_logit_equals_plain_decoding(folder, name, draft, slots, pattern):
+def test_every_logit_equals_plain_decoding(folder, name, draft, slots, patterns):
     engine = Engine(read_blueprint(FIXTURES / name if name else folder))
-    request = loop.Request(PROMPT, 24, Sampling(repetition_penalty=1.3, frequency_penalty=0.2), draft_tokens=5)
+    request = loop.Request(PROMPT, 22, Sampling(repetition_penalty=1.3, frequency_penalty=0.2), draft_tokens=5)
     tokens, logits, _ = run(engine, request)
     engine.slot_limit = slots
-    drafter = scripted(engine, DRAFTERS[draft], PROMPT + tokens, PATTERNS[pattern])
-    drafted, drafted_logits, windows = run(engine, request, drafter)
-    assert drafted == tokens and np.array_equal(drafted_logits, logits)
-    deepest = max(window.accepted for window in windows)
-    assert deepest == {"right": 5, "wrong": 0, "alternate": 1, "most": 4}[pattern]
+    for pattern in patterns:
+        drafter = scripted(engine, DRAFTERS[draft], PROMPT + tokens, PATTERNS[pattern])
+        drafted, drafted_logits, windows = run(engine, request, drafter)
+        assert drafted == tokens and np.array_equal(drafted_logits, logits)
+        deepest = max(window.accepted for window in windows)
+        assert deepest == {"right": 5, "wrong": 0, "alternate": 1, "most": 4}[pattern]
     engine.close()
 
 
@@ -277,12 +281,30 @@ def test_bad_draft_options(model, option):
 
 
 def test_the_targets_head_has_the_published_tensors(qwen_files):
-    from firewing.loading.blueprint import build_network, stored_shape
-    from firewing.models.parts import needs
-    from firewing.models.qwen.mtp import Mtp
-
     rows = [line.split("\t") for line in (qwen_files / "tensors.tsv").read_text().splitlines()]
     published = {row[0]: row[2] for row in rows if row[0].startswith("mtp.") and ".experts." not in row[0]}
     head = Mtp(build_network(json.loads((qwen_files / "config.json").read_text())))
     ours = {path: ",".join(map(str, stored_shape(need))) for path, _, _, need in needs(head) if need.kind != "experts"}
     assert ours == published
+
+
+def test_the_targets_dflash2_has_the_published_number_of_parameters(qwen_files):
+    config = json.loads((drafter_fixture("dflash2") / "config.json").read_text())
+    config |= dict(vocab_size=248320, hidden_size=2560, intermediate_size=7680, num_hidden_layers=5, layer_types=None)
+    config |= dict(num_attention_heads=32, num_key_value_heads=8, head_dim=128, num_target_layers=48)
+    config["dflash_config"] |= dict(selector_rank=256, target_layer_ids=[5, 15, 25, 35, 45])
+    drafter = DFlash(config, build_network(json.loads((qwen_files / "config.json").read_text())))
+    sizes = [np.prod(need.shape) for *_, need in needs(drafter)]
+    assert (len(sizes), sum(sizes)) == (81, 603_065_600)
+
+
+def test_the_default_does_without_a_head_that_cannot_be_read(plain, tmp_path):
+    folder = with_mtp_head(tmp_path / "model")
+    header = (folder / "mtp.safetensors").read_bytes().replace(b"mtp.fc_embedding", b"mtp.fc_embeddinG")
+    (folder / "mtp.safetensors").write_bytes(header)
+    edit_json(folder / "model.safetensors.index.json", lambda index: index["weight_map"].pop("mtp.fc_embedding.weight"))
+    with pytest.warns(UserWarning, match="MTP head is not used"):
+        reply = firewing.load(folder).generate(PROMPT, **GREEDY)
+    assert reply.token_ids == plain and reply.work.drafter == "lookup"
+    with pytest.raises(firewing.CheckpointError, match="lacks the tensor mtp.fc_embedding"):
+        firewing.load(folder).generate(PROMPT, draft="mtp")

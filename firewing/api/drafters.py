@@ -5,6 +5,7 @@ __all__ = ['DraftSource', 'draft_sources', 'Drafters']
 
 # %% ../../nbs/51d_drafters.ipynb #d7810e35
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,22 +38,32 @@ class DraftSource:
     kind: str
     catalog: Catalog | None = None
 
-    def blueprint(self, target: Any) -> Blueprint:
+    def blueprint(self, target: Blueprint) -> Blueprint:
         """A fresh, unfilled network for a drafter that has weights."""
         assert self.catalog
+        model: Any = target.network
         try:
-            network: Any = Mtp(target) if self.kind == "mtp" else DFlash(self.catalog.config, target)
+            network: Any = Mtp(model) if self.kind == "mtp" else DFlash(self.catalog.config, model)
         except CheckpointError as cause:
             raise CheckpointError(f"{self.catalog.folder} cannot draft for this model. {cause}") from cause
-        return Blueprint(self.catalog, network)
+        return Blueprint(self.catalog, network, target.norms)
 
-# %% ../../nbs/51d_drafters.ipynb #cd2742ba
+# %% ../../nbs/51d_drafters.ipynb #0925c825
+def _defaults(target: Blueprint, has_head: bool) -> list[DraftSource]:
+    try:
+        head = draft_sources("mtp", target) if has_head else []
+    except CheckpointError as cause:
+        warnings.warn(f"The MTP head is not used. {cause}", stacklevel=2)
+        head = []
+    return [*head, DraftSource("lookup"), DraftSource("none")]
+
+
 def draft_sources(draft: File | None, target: Blueprint, progress: Progress = no_progress) -> list[DraftSource]:
     """The drafters that a `draft` option allows, checked against the target."""
     word = draft.strip().lower() if isinstance(draft, str) else draft
     has_head = isinstance(target.network, Qwen) and any("mtp.fc_hidden." in name for name in target.catalog.tensors)
     if word is None:
-        return [DraftSource("mtp", target.catalog)] * has_head + [DraftSource("lookup"), DraftSource("none")]
+        return _defaults(target, has_head)
     if word in ("none", "lookup"):
         return [DraftSource(str(word))]
     if word == "mtp" and not has_head:
@@ -63,13 +74,13 @@ def draft_sources(draft: File | None, target: Blueprint, progress: Progress = no
         )
     catalog = target.catalog if word == "mtp" else read_catalog(locate(draft, progress=progress))
     source = DraftSource("mtp" if word == "mtp" else "dflash", catalog)
-    source.blueprint(target.network)
+    source.blueprint(target)
     return [source]
 
 # %% ../../nbs/51d_drafters.ipynb #0700b804
 class _Weights:
     def __init__(self, source: DraftSource, engine: Engine) -> None:
-        self.source, self.blueprint, self.filled = source, source.blueprint(engine.network), False
+        self.source, self.blueprint, self.filled = source, source.blueprint(engine.blueprint), False
         self.network: Any = self.blueprint.network
         self.cache, self.slots, self.slot = None, 0, 0
         if self.blueprint.expert_paths:

@@ -66,7 +66,7 @@ def identity(catalog: Catalog) -> str:
 
 # %% ../../nbs/51e_laboratory.ipynb #b36017b9
 def _for_capture(options: Options, drafter: DraftSource, target: Blueprint) -> Options:
-    if drafter.kind != "dflash" or not drafter.blueprint(target.network).network.config.selector_top_k:
+    if drafter.kind != "dflash" or "candidate_selector" not in drafter.blueprint(target).network:
         raise RequestError("A capture records the selector of a DFlash2 drafter. Name one as the draft.")
     if options.sampling.temperature:
         raise RequestError("Only greedy runs can be captured. Set the temperature to 0.")

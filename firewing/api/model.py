@@ -68,7 +68,7 @@ class Prepared:
     def _thinking(self, ids: list[int]) -> bool | None:
         """Whether a prompt ends inside a thinking block; None if there is no tokenizer to tell."""
         tokenizer = self.prompter.tokenizer
-        return tokenizer.decode(ids[-16:]).rstrip().endswith("<think>") if tokenizer else None
+        return tokenizer.decode(ids[-16:], True).rstrip().endswith("<think>") if tokenizer else None
 
     def check_length(self, prompt: int, answer: int) -> None:
         """Refuse a context that the model has no positions for."""
