@@ -181,3 +181,13 @@ def test_exact_granite_follows_transformers(granite):
     with firewing.load(granite, "1GB") as loaded:
         found = figures(score_reference(loaded, read_reference(FIXTURES / "granite-reference.jsonl.zst", 1)))
     assert found["tokens"] == 64 and found["top1"] == 1 and found["error_mean"] < 1e-3
+
+
+def test_a_recording_resumes_only_its_own_requests(run, tmp_path):
+    run(path := tmp_path / "part.jsonl", record=FROZEN, cases=2)
+    path.write_text(path.read_text().replace('"finish_reason"', '"kept":1,"finish_reason"'))
+    assert run(path, record=FROZEN, resume=True)["cases"] == 4 and path.read_text().count('"kept"') == 2
+    (other := tmp_path / "other.jsonl").write_text('{"prompt": "Hi"}')
+    with pytest.raises(ScoreError, match="other requests"):
+        run(path, record=other, resume=True)
+    assert len(read_reference(path).cases) == 4

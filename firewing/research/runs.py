@@ -40,7 +40,7 @@ def prompt_of_length(prompter: Prompter, tokens: int, run: int = 0) -> list[int]
     ending = min(24, tokens // 2)  # the question, and the opening of the answer
     return ids[: tokens - ending] + ids[len(ids) - ending :]
 
-# %% ../../nbs/08b_runs.ipynb #5f93dfc6
+# %% ../../nbs/08b_runs.ipynb #285511d9
 @dataclass(frozen=True)
 class Job:
     """What one process does. It must survive being written as JSON."""
@@ -54,6 +54,7 @@ class Job:
     first_run: int = 0  # chooses the stretch of prose
     setup: str | None = None  # "module:function", called with the loaded model: for ablations
     policy: Policy = field(default_factory=Policy)
+    task: str | None = None  # "module:function", which makes the samples from the checkpoint, budget and options
 
 
 def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
@@ -81,7 +82,12 @@ def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
             if run + 1 >= job.runs and elapsed >= job.seconds:
                 return
 
-# %% ../../nbs/08b_runs.ipynb #7283400b
+# %% ../../nbs/08b_runs.ipynb #feda737d
+def _task_samples(job: Job) -> Iterator[dict[str, Any]]:
+    budget = None if job.memory is None else parse_size(job.memory)
+    yield from pkgutil.resolve_name(str(job.task))(Prepared(job.model), budget, **job.options)
+
+
 def work() -> None:
     """The body of the fresh process, whose job is on standard input."""
     fields, parent, watch, turn = json.load(sys.stdin), os.getppid(), Watch(), threading.RLock()
@@ -106,7 +112,7 @@ def work() -> None:
 
     threading.Thread(target=keep_watch, daemon=True).start()
     try:
-        for sample in _samples(job, report):
+        for sample in _task_samples(job) if job.task else _samples(job, report):
             report(sample=sample | safe_readings())
     except FirewingError as error:
         report(error=str(error))
