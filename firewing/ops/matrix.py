@@ -4,7 +4,7 @@
 __all__ = ['PLAIN_TYPES', 'SLACK_BYTES', 'BAND_WEIGHTS', 'Encoding', 'Matrix', 'matrix_from_parts', 'matrix_of', 'linear',
            'matrix_rows']
 
-# %% ../../nbs/11b_matrix.ipynb #4cbc95ff
+# %% ../../nbs/11b_matrix.ipynb #41b266a5
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,9 +12,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .backend import extension, tuned
+from .backend import extension, metal, tuned
 
-# %% ../../nbs/11b_matrix.ipynb #ae5e6a57
+# %% ../../nbs/11b_matrix.ipynb #f644e270
 PLAIN_TYPES = {"bf16": mx.bfloat16, "f16": mx.float16, "f32": mx.float32}
 SLACK_BYTES = 64  # the kernels load whole vectors, so a buffer reaches this far past its last matrix
 
@@ -42,22 +42,23 @@ class Encoding:
             return (weights, -(-self.rows // self.group) * -(-self.cols // self.group) * scale)
         return (weights * (1 if self.format == "bytes" else PLAIN_TYPES[self.format].size),)
 
-# %% ../../nbs/11b_matrix.ipynb #ac5bb731
-def _expand_lossless(data: mx.array, e: Encoding, first: int, rows: int) -> mx.array:
+# %% ../../nbs/11b_matrix.ipynb #eff71994
+def _expand_lossless(buffer: mx.array, offset: int, e: Encoding, first: int, rows: int) -> mx.array:
+    data, on_host = buffer[offset:], np.array(buffer, copy=False)[offset:]  # reading a slice would wait for the GPU
     (end,), begin, size = e.part_sizes, first * e.cols, rows * e.cols
     blocks = data[64:end].reshape(e.rows, -1)[first : first + rows].reshape(-1, 96)
     codes = mx.concatenate([blocks[:, 64:] & 15, blocks[:, 64:] >> 4], axis=1)
     stored = data[:16][codes].astype(mx.uint16) << 8 | blocks[:, :64]
     words = stored.reshape(-1, 4, 2, 8).swapaxes(1, 2).reshape(-1)
-    if count := int.from_bytes(np.array(data[16:20]).tobytes(), "little"):
-        listed = np.array(data[end : end + 5 * count], copy=False)
+    if count := int.from_bytes(on_host[16:20].tobytes(), "little"):
+        listed = on_host[end : end + 5 * count]
         positions, highs = listed[: 4 * count].view("<u4"), listed[4 * count :]
         if (inside := np.flatnonzero((positions >= begin) & (positions < begin + size))).size:
             places = mx.array(positions[inside] - np.uint32(begin))
             words[places] = mx.array(highs[inside], mx.uint16) << 8 | words[places] & 255
     return words.view(mx.bfloat16).reshape(rows, e.cols)
 
-# %% ../../nbs/11b_matrix.ipynb #07022aef
+# %% ../../nbs/11b_matrix.ipynb #55733554
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """Weights inside an evaluated `uint8` buffer. `offsets` has one entry for each part of the format."""
@@ -88,7 +89,7 @@ class Matrix:
         e = self.encoding
         rows = slice(first, e.rows if count is None else min(e.rows, first + count))
         if e.format == "lossless":
-            return _expand_lossless(self.buffer[self.offsets[0] :], e, first, rows.stop - first)
+            return _expand_lossless(self.buffer, self.offsets[0], e, first, rows.stop - first)
         if e.format == "affine":
             codes, scales, biases = self.affine_parts()
             return _dequantize(codes[rows], scales[rows], biases[rows], e)
@@ -102,15 +103,16 @@ class Matrix:
 def _dequantize(codes: mx.array, scales: mx.array, biases: mx.array, e: Encoding) -> mx.array:
     return mx.dequantize(codes, scales.astype(mx.float32), biases.astype(mx.float32), e.group, e.bits)
 
-# %% ../../nbs/11b_matrix.ipynb #035ec80a
+# %% ../../nbs/11b_matrix.ipynb #73899d6d
 def matrix_from_parts(encoding: Encoding, *parts: mx.array | np.ndarray) -> Matrix:
     """A matrix holding a copy of its format's parts."""
     pieces, offsets = [], [0]
-    for part in parts:
-        raw = mx.array(part).reshape(-1).view(mx.uint8)
-        pieces += [raw, mx.zeros(SLACK_BYTES + -raw.size % 64, mx.uint8)]
-        offsets.append(offsets[-1] + raw.size + pieces[-1].size)
-    buffer = mx.concatenate(pieces)
+    with mx.stream(mx.cpu):  # rows of a table come this way in the middle of a pass, and must not wait for the GPU
+        for part in parts:
+            raw = mx.array(part).reshape(-1).view(mx.uint8)
+            pieces += [raw, mx.zeros(SLACK_BYTES + -raw.size % 64, mx.uint8)]
+            offsets.append(offsets[-1] + raw.size + pieces[-1].size)
+        buffer = mx.concatenate(pieces)
     mx.eval(buffer)
     return Matrix(buffer, encoding, tuple(offsets[:-1]))
 
@@ -120,7 +122,7 @@ def matrix_of(values: mx.array) -> Matrix:
     format = next(name for name, dtype in PLAIN_TYPES.items() if dtype == values.dtype)
     return matrix_from_parts(Encoding(format, *values.shape), values)  # type: ignore[arg-type]
 
-# %% ../../nbs/11b_matrix.ipynb #69042c75
+# %% ../../nbs/11b_matrix.ipynb #060fb2bb
 BAND_WEIGHTS = 2**22
 
 
@@ -128,6 +130,8 @@ def linear(x: mx.array, weight: Matrix) -> mx.array:
     """x [..., cols] times the transposed weight: [..., rows], in float32."""
     if kernels := tuned():
         return kernels.linear(x, weight.native)
+    if (kernels := metal()) and (product := kernels.linear(x, weight)) is not None:
+        return product
     e = weight.encoding
     if e.format == "affine":
         codes, scales, biases = weight.affine_parts()
@@ -141,11 +145,13 @@ def linear(x: mx.array, weight: Matrix) -> mx.array:
         products.append((x.astype(values.dtype) @ values.T).astype(mx.float32))
     return mx.concatenate(products, axis=-1)
 
-# %% ../../nbs/11b_matrix.ipynb #f59789c0
+# %% ../../nbs/11b_matrix.ipynb #6b29e2c6
 def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array:
     """Rows `ids` (int32) of a matrix, in float32."""
     if kernels := tuned():
         return kernels.matrix_rows(weight.native, ids)
+    if (kernels := metal()) and (found := kernels.matrix_rows(weight, ids)) is not None:
+        return found
     if weight.encoding.format == "affine":
         codes, scales, biases = weight.affine_parts()
         return _dequantize(codes[ids], scales[ids], biases[ids], weight.encoding)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['route', 'Expert', 'Bank', 'expert_mlp', 'mix', 'every_pair', 'middle_mean']
 
-# %% ../../nbs/11d_mixture.ipynb #63075e2c
+# %% ../../nbs/11d_mixture.ipynb #4476ca98
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from .backend import extension, tuned
+from .backend import extension, metal, tuned
 from .matrix import Matrix, linear
 from .rowwise import activate
 
@@ -42,16 +42,18 @@ class Bank:
     def native(self) -> Any:
         return extension().bank([[matrix.native for matrix in expert] for expert in self.experts])
 
-# %% ../../nbs/11d_mixture.ipynb #5160d9ca
+# %% ../../nbs/11d_mixture.ipynb #dcd13e13
 def expert_mlp(x: mx.array, bank: Bank, rows: mx.array, chosen: mx.array, activation: str = "silu") -> mx.array:
     """[pairs, width]: row `rows[p]` of x through expert `chosen[p]`, for each pair p."""
     if kernels := tuned():
         return kernels.expert_mlp(x, bank.native, rows, chosen, activation)
-    numbers, rows = np.array(chosen).ravel(), rows.reshape(-1)
+    numbers, sources = np.array(chosen).ravel(), np.array(rows).ravel()
+    if (kernels := metal()) and (found := kernels.expert_mlp(x, bank, sources, numbers, activation)) is not None:
+        return found
     results = []
     for number in np.unique(numbers):
         gate, up, down = bank.experts[number]
-        inputs = x[rows[mx.array(np.flatnonzero(numbers == number))]]
+        inputs = x[mx.array(sources[numbers == number])]
         results.append(linear(activate(linear(inputs, gate), activation, linear(inputs, up)), down))
     return mx.concatenate(results)[mx.array(np.argsort(np.argsort(numbers, kind="stable")))]
 

@@ -1,0 +1,174 @@
+// What the Metal kernels share. MLX puts this before each kernel, whose signature it writes itself.
+//
+// A step is 8 neighbouring weights of a row, widened to float32. A SIMD group owns kRows rows, and its lanes take
+// their steps in turn. So the order of a sum depends on the row's length alone: not on the batch, and not on whether
+// the weights are BF16 or its lossless form.
+//
+// The code is C++14 without `bfloat`, atomics or threadgroup memory. Indices have 32 bits, which is enough for a
+// buffer under 2 GiB. Nothing is loaded in units above 4 bytes, since that is all the alignment a slot promises.
+namespace firewing {
+
+#ifndef UNROLL
+#define UNROLL _Pragma("clang loop unroll(full)")
+#endif
+
+enum : uint { kLanes = 32, kStep = 8, kRows = 4, kNowhere = 0xFFFFFFFFu };
+
+// A kind is format + 16 * bits + 256 * (the format of its scales).
+enum : int { kF32, kBf16, kF16, kLossless, kAffine, kFp8 };
+
+// A matrix, from its six-word place: rows, columns, log2 of the group, and the byte offsets of three parts.
+struct Weights {
+  uint rows, cols, group_shift;
+  const device uint8_t* data;
+  const device uint8_t* scales;
+  const device uint8_t* biases;
+};
+
+inline Weights weights_at(const device uint8_t* bytes, const device uint* place) {
+  return Weights{place[0], place[1], place[2], bytes + place[3], bytes + place[4], bytes + place[5]};
+}
+
+inline const device uint* words_at(const device uint8_t* bytes) { return reinterpret_cast<const device uint*>(bytes); }
+
+template <int FORMAT>
+inline float from_16_bits(uint bits) {
+  return FORMAT == kBf16 ? as_type<float>(bits << 16) : float(as_type<half>(ushort(bits)));
+}
+
+template <int FORMAT>
+inline float scale_at(const device uint8_t* part, uint i) {
+  if (FORMAT == kF32) return as_type<float>(words_at(part)[i]);
+  return from_16_bits<FORMAT>(reinterpret_cast<const device ushort*>(part)[i]);
+}
+
+inline float from_e4m3(uint code) {
+  const uint size = code & 0x7Fu;
+  const float value = size < 8u ? float(size) / 512.0f : as_type<float>(size == 0x7Fu ? 0x7FC00000u : (size + 960u) << 20);
+  return (code & 0x80u) != 0u ? -value : value;
+}
+
+// The lossless form lists its exceptions by ascending position. A cursor is the next one that a lane will meet.
+struct Cursor {
+  uint index, position;
+};
+
+inline uint exception_count(Weights w) { return words_at(w.data)[4]; }
+inline const device uint8_t* exception_list(Weights w) { return w.data + 64u + w.rows * (w.cols / 64u * 96u); }
+
+inline Cursor cursor_at(Weights w, uint index) {
+  return Cursor{index, index < exception_count(w) ? uint(words_at(exception_list(w))[index]) : uint(kNowhere)};
+}
+
+template <int KIND>
+inline Cursor first_cursor(Weights w, uint position) {
+  if (KIND != kLossless) return Cursor{0u, kNowhere};
+  uint low = 0u, high = exception_count(w);
+  while (low < high) {
+    const uint middle = (low + high) / 2u;
+    if (words_at(exception_list(w))[middle] < position) low = middle + 1u; else high = middle;
+  }
+  return cursor_at(w, low);
+}
+
+inline void lossless_step(Weights w, uint position, thread Cursor& cursor, thread float* values) {
+  const device uint* table = words_at(w.data);
+  const device uint* block = table + 16u + position / 64u * 24u;
+  const uint step = position / 8u % 8u, stored = step % 4u * 2u + step / 4u;
+  const uint t0 = table[0], t1 = table[1], t2 = table[2], t3 = table[3];
+  uint highs[kStep];
+  UNROLL for (uint i = 0; i < kStep; ++i) {
+    const uint code = block[16u + stored % 4u * 2u + i / 4u] >> (i % 4u * 8u + stored / 4u * 4u);
+    const uint four = (code & 8u) != 0u ? ((code & 4u) != 0u ? t3 : t2) : ((code & 4u) != 0u ? t1 : t0);
+    highs[i] = four >> (code % 4u * 8u);
+  }
+  for (; cursor.position < position + kStep; cursor = cursor_at(w, cursor.index + 1u)) {
+    const uint high = exception_list(w)[4u * exception_count(w) + cursor.index];
+    UNROLL for (uint i = 0; i < kStep; ++i) highs[i] = cursor.position == position + i ? high : highs[i];
+  }
+  UNROLL for (uint i = 0; i < kStep; ++i)
+    values[i] = as_type<float>(highs[i] << 24 | (block[stored * 2u + i / 4u] >> (i % 4u * 8u) & 255u) << 16);
+}
+
+// Code i of a step, in a little-endian bit stream.
+template <uint BITS>
+inline uint code_at(const device uint8_t* step, uint i) {
+  const uint bit = i * BITS, mask = (1u << BITS) - 1u;
+  if (BITS % 4u == 0u) return words_at(step)[bit / 32u] >> (bit % 32u) & mask;
+  const uint spill = bit % 8u + BITS > 8u ? uint(step[bit / 8u + 1u]) << 8 : 0u;
+  return (uint(step[bit / 8u]) | spill) >> (bit % 8u) & mask;
+}
+
+// The step at [row, col]. `cursor` must not have passed it.
+template <int KIND>
+inline void load_step(Weights w, uint row, uint col, thread Cursor& cursor, thread float* values) {
+  enum : int { kFormat = KIND % 16, kBits = KIND / 16 % 16, kScales = KIND / 256 };
+  const uint step = row * (w.cols / kStep) + col / kStep;
+  if (KIND == kLossless) {
+    lossless_step(w, step * kStep, cursor, values);
+  } else if (int(kFormat) == kAffine) {
+    const uint group = step >> (w.group_shift - 3u);
+    const float scale = scale_at<kScales>(w.scales, group), bias = scale_at<kScales>(w.biases, group);
+    const device uint8_t* codes = w.data + step * uint(kBits);
+    UNROLL for (uint i = 0; i < kStep; ++i) values[i] = metal::fma(float(code_at<uint(kBits)>(codes, i)), scale, bias);
+  } else if (int(kFormat) == kFp8) {
+    const uint across = ((w.cols - 1u) >> w.group_shift) + 1u;
+    const float scale = scale_at<kScales>(w.scales, (row >> w.group_shift) * across + (col >> w.group_shift));
+    UNROLL for (uint i = 0; i < kStep; ++i) values[i] = from_e4m3(code_at<8u>(w.data + step * 8u, i)) * scale;
+  } else {
+    const device uint* pairs = words_at(w.data) + step * 4u;
+    UNROLL for (uint i = 0; i < kStep; ++i) values[i] = from_16_bits<kFormat>(pairs[i / 2u] >> (i % 2u * 16u));
+  }
+}
+
+// totals[n * kRows + r] is row inputs[n] of x times row first + r of w, in every lane. All lanes must call this.
+// A row past the end stands for the last one, which spares the loops a bound.
+template <int KIND, int INPUTS>
+inline void multiply(Weights w, uint first, const device float* x, thread const uint* inputs, uint lane,
+                     thread float* totals) {
+  Cursor cursors[kRows];
+  Cursor cursor = first_cursor<KIND>(w, first * w.cols);
+  UNROLL for (uint r = 0; r < kRows; ++r) {
+    const uint start = metal::min(first + r, w.rows - 1u) * w.cols;
+    while (KIND == kLossless && cursor.position < start) cursor = cursor_at(w, cursor.index + 1u);
+    cursors[r] = cursor;
+  }
+  UNROLL for (uint i = 0; i < uint(INPUTS) * kRows; ++i) totals[i] = 0.0f;
+  for (uint col = lane * kStep; col < w.cols; col += uint(kLanes) * kStep) {
+    float given[INPUTS][kStep];
+    UNROLL for (uint n = 0; n < uint(INPUTS); ++n) {
+      UNROLL for (uint i = 0; i < kStep; ++i) given[n][i] = x[inputs[n] * w.cols + col + i];
+    }
+    UNROLL for (uint r = 0; r < kRows; ++r) {
+      float values[kStep];
+      load_step<KIND>(w, metal::min(first + r, w.rows - 1u), col, cursors[r], values);
+      UNROLL for (uint n = 0; n < uint(INPUTS); ++n) {
+        UNROLL for (uint i = 0; i < kStep; ++i) totals[n * kRows + r] = metal::fma(values[i], given[n][i], totals[n * kRows + r]);
+      }
+    }
+  }
+  UNROLL for (uint i = 0; i < uint(INPUTS) * kRows; ++i) totals[i] = metal::simd_sum(totals[i]);
+}
+
+// Writes what `multiply` gave into rows `outputs` of out.
+template <int INPUTS>
+inline void store(uint rows, uint first, thread const float* totals, thread const uint* outputs, uint lane,
+                  device float* out) {
+  UNROLL for (uint n = 0; n < uint(INPUTS); ++n) {
+    UNROLL for (uint r = 0; r < kRows; ++r) {
+      if (lane == 0u && first + r < rows) out[outputs[n] * rows + first + r] = totals[n * kRows + r];
+    }
+  }
+}
+
+enum : int { kSilu = 1, kGeluTanh = 2 };
+
+// Both gates are x * sigmoid(t). Written with tanh, GELU would overflow in Metal's fast library.
+template <int GATE>
+inline float gated(float x) {
+  const float t = GATE == kSilu ? x : x * metal::fma(x * x, 0.0713548163f, 1.59576912f);
+  const float small = metal::precise::exp(-metal::abs(t));
+  return x * (t < 0.0f ? small : 1.0f) / (1.0f + small);
+}
+
+}  // namespace firewing
