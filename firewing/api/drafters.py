@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['DraftSource', 'draft_sources', 'Drafters']
 
-# %% ../../nbs/51d_drafters.ipynb #d7810e35
+# %% ../../nbs/51d_drafters.ipynb #aea1709c
 import os
 import warnings
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ from ..decode.mtp import MtpDrafter
 from ..loading.blueprint import Blueprint
 from ..loading.engine import Drafting, Engine
 from ..loading.ledger import Work
+from ..loading.viewing import Viewing
 from ..models.decoder import Weight
 from ..models.dflash.model import DFlash
 from ..models.qwen.model import Qwen
@@ -30,7 +31,7 @@ from ..storage.cache import ExpertCache
 from ..storage.policy import LEAST_SLOTS
 from ..storage.reader import Slot
 
-# %% ../../nbs/51d_drafters.ipynb #40963d74
+# %% ../../nbs/51d_drafters.ipynb #5c5ae748
 @dataclass(frozen=True)
 class DraftSource:
     """A kind of drafter, and where its weights are."""
@@ -48,7 +49,7 @@ class DraftSource:
             raise CheckpointError(f"{self.catalog.folder} cannot draft for this model. {cause}") from cause
         return Blueprint(self.catalog, network, target.norms)
 
-# %% ../../nbs/51d_drafters.ipynb #0925c825
+# %% ../../nbs/51d_drafters.ipynb #fd623e0d
 def _defaults(target: Blueprint, has_head: bool) -> list[DraftSource]:
     try:
         head = draft_sources("mtp", target) if has_head else []
@@ -77,7 +78,7 @@ def draft_sources(draft: File | None, target: Blueprint, progress: Progress = no
     source.blueprint(target)
     return [source]
 
-# %% ../../nbs/51d_drafters.ipynb #0700b804
+# %% ../../nbs/51d_drafters.ipynb #8765f41d
 class _Weights:
     def __init__(self, source: DraftSource, engine: Engine) -> None:
         self.source, self.blueprint, self.filled = source, source.blueprint(engine.blueprint), False
@@ -102,7 +103,7 @@ class _Weights:
             self.cache.resize(self.slots)
         self.filled = True
 
-# %% ../../nbs/51d_drafters.ipynb #5f828060
+# %% ../../nbs/51d_drafters.ipynb #878162a5
 class Drafters:
     """The drafters of one engine. At most one has weights in memory."""
 
@@ -110,28 +111,32 @@ class Drafters:
         self.engine, self.progress = engine, progress
         self.weights: _Weights | None = None
 
-    def admit(self, sources: Sequence[DraftSource], options: Options, context: int, what: str) -> tuple[Drafter, int]:
+    def admit(
+        self, sources: Sequence[DraftSource], options: Options, context: int, what: str, viewing: Viewing | None = None
+    ) -> tuple[Drafter, int]:
         """Start a request with the first drafter that fits. Returns it, and the longest context that would fit."""
         for source in sources[:-1]:
             try:
-                return self._admit(source, options, context, what)
+                return self._admit(source, options, context, what, viewing)
             except BudgetError:
                 continue
-        return self._admit(sources[-1], options, context, what)
+        return self._admit(sources[-1], options, context, what, viewing)
 
-    def _admit(self, source: DraftSource, options: Options, context: int, what: str) -> tuple[Drafter, int]:
+    def _admit(
+        self, source: DraftSource, options: Options, context: int, what: str, viewing: Viewing | None
+    ) -> tuple[Drafter, int]:
         engine, drafts = self.engine, MAX_ROWS - 1 if options.draft_tokens is None else options.draft_tokens
         drafts = MAX_ROWS - 1 if options.force_windows else drafts * (source.kind != "none")
         weights = self.weights if self.weights and self.weights.source is source else None
         self.weights = None  # until the request has been admitted
         if source.kind == "none":
-            return Drafter(), engine.admit(context, what, drafting=Drafting(drafts))
+            return Drafter(), engine.admit(context, what, drafting=Drafting(drafts), viewing=viewing)
         what = f"drafting with {source.kind} in {what}"
         if source.kind == "lookup":
             needs = replace(Drafting(drafts), footprint=Weight(0, LOOKUP_TOKEN_BYTES, 0, 0))
-            return Lookup(), engine.admit(context, what, drafting=needs)
+            return Lookup(), engine.admit(context, what, drafting=needs, viewing=viewing)
         weights = weights or _Weights(source, engine)
-        longest = engine.admit(context, what, drafting=weights.needs(drafts))
+        longest = engine.admit(context, what, drafting=weights.needs(drafts), viewing=viewing)
         if not weights.filled:
             weights.fill(engine, self.progress)
         self.weights = weights

@@ -109,7 +109,7 @@ def next_blocks(
         blocks.append(Rows(own, earlier, first, cos, sin, spans, state.capacity, tentative))
     return blocks
 
-# %% ../../nbs/10_forward.ipynb #c53a7cd7
+# %% ../../nbs/10_forward.ipynb #87035219
 class Weight(NamedTuple):
     """Bytes that a model needs beside its weights."""
 
@@ -117,13 +117,16 @@ class Weight(NamedTuple):
     token_state: int  # for each token of context
     held_row: int  # for each row of a pass, while the experts run
     block_row: int  # for each row of the block in hand
+    spillable: int = 0  # the part of `token_state` that may lie on the disk
+    reach: int = 0  # tokens that one query reads back, and so the fewest that stay in memory
+    gathered: int = 0  # for the rows that are read back
 
 
 class Advance(NamedTuple):
     streams: mx.array  # after the last layer
     taps: dict[int, mx.array]  # after the layers that were asked for
 
-# %% ../../nbs/10_forward.ipynb #96104b44
+# %% ../../nbs/10_forward.ipynb #ad7e175c
 class Decoder(nn.Module):
     """A stack of mixture-of-experts layers between an embedding and a head."""
 
@@ -161,10 +164,11 @@ class Decoder(nn.Module):
         tentative: bool = False,
         taps: Sequence[int] = (),
         positions: np.ndarray | None = None,
+        embedded: Callable[[int, mx.array], mx.array] = lambda first, embeddings: embeddings,
     ) -> Advance:
-        """Run more tokens. Tentative ones can be dropped again by `state.keep`."""
+        """Run more tokens. Tentative ones can be dropped again by `state.keep`. `embedded` puts pictures in."""
         blocks = next_blocks(state, ids, self.rotary, positions, tentative)
-        streams, tapped = [self.enter(self.embed(rows.ids)) for rows in blocks], {}
+        streams, tapped = [self.enter(embedded(rows.first, self.embed(rows.ids))) for rows in blocks], {}
         for index, (layer, following) in enumerate(zip(self.layers, [*self.layers[1:], None], strict=True)):
             run_layer(layer, following, streams, blocks, state.layers[index])
             if index in taps:

@@ -134,30 +134,65 @@ inline void attention(const float* q, const float* keys, const float* values, co
   });
 }
 
+// The `top` best of the blocks offered so far. They are offered in ascending order, so the earlier one wins a tie.
+struct BestBlocks {
+  std::vector<std::pair<float, int32_t>> ranks;  // minus the score, and the block
+  float bar = -1.f;                              // what a block must beat; no score is negative
+
+  void trim(Index top) {
+    if (Index(ranks.size()) <= top) return;
+    std::nth_element(ranks.begin(), ranks.begin() + top - 1, ranks.end());
+    ranks.resize(top);
+    bar = -ranks.back().first;
+  }
+};
+
+constexpr Index kBlockTile = 2 * kLanes, kSelectRows = 32, kSelectHeads = 4;
+
+// One query's scores for a tile of blocks [width][kBlockTile]. Each lane is a block, so no sum crosses lanes.
+INLINE void score_blocks(const float* query, const float* tile, Index heads, Index width, Vec (&scores)[2]) {
+  for (Index first = 0; first < heads; first += kSelectHeads) {
+    Vec totals[kSelectHeads][2] = {};
+    for (Index d = 0; d < width; ++d)
+      UNROLL for (Index h = 0; h < kSelectHeads; ++h)
+        UNROLL for (Index v = 0; v < 2; ++v)
+          totals[h][v] = fma(splat(query[std::min(first + h, heads - 1) * width + d]), load(tile + d * kBlockTile + v * kLanes), totals[h][v]);
+    UNROLL for (Index h = 0; h < kSelectHeads; ++h)
+      UNROLL for (Index v = 0; v < 2; ++v) scores[v] += first + h < heads ? larger(totals[h][v], Vec{}) : Vec{};
+  }
+}
+
+// Every query scores every earlier block, which is the one cost of a prompt that grows with the square of its length.
 inline void select_keys(const float* q, const float* blocks, Index rows, Index heads, Index width, Index first,
                         Index block_size, Index top, int32_t* out) {
   const Index listed = (top + 1) * block_size - 1;
-  parallel_for(rows, [&](Index row) {
-    const Index seen = first + row + 1, complete = seen / block_size;
-    float* scores = scratch(Scratch::scores, complete + 4);
-    std::fill(scores, scores + complete + 4, 0.f);
-    for (Index block = 0; complete > top && block < complete; block += 4)
-      for (Index head = 0; head < heads; ++head) {
-        Vec totals[4] = {};
-        for (Index d = 0; d < width; d += kLanes) {
-          const Vec query = load_some(q + (row * heads + head) * width + d, width - d);
-          UNROLL for (Index b = 0; b < 4; ++b)
-            totals[b] = fma(query, load_some(blocks + std::min(block + b, complete - 1) * width + d, width - d), totals[b]);
-        }
-        const Four dots = sums(totals[0], totals[1], totals[2], totals[3]);
-        store(scores + block, load<Four>(scores + block) + (dots > 0 ? dots : Four{}));
+  const auto complete = [&](Index row) { return (first + row + 1) / block_size; };
+  parallel_for((rows + kSelectRows - 1) / kSelectRows, [&](Index task) {
+    const Index begin = task * kSelectRows, end = std::min(rows, begin + kSelectRows), count = complete(end - 1);
+    float* tile = scratch(Scratch::scores, width * kBlockTile);
+    BestBlocks best[kSelectRows];
+    for (Index start = 0; start < count; start += kBlockTile) {
+      for (Index b = 0; b < kBlockTile; ++b)
+        for (Index d = 0; d < width; ++d) tile[d * kBlockTile + b] = blocks[std::min(start + b, count - 1) * width + d];
+      for (Index row = begin; row < end; ++row) {
+        BestBlocks& kept = best[row - begin];
+        Vec scores[2] = {};
+        score_blocks(q + row * heads * width, tile, heads, width, scores);
+        if (sum(larger(scores[0], scores[1]) > kept.bar ? splat(1.f) : Vec{}) == 0) continue;
+        for (Index b = 0; b < std::min(kBlockTile, complete(row) - start); ++b)
+          if (const float score = scores[b / kLanes][b % kLanes]; score > kept.bar) kept.ranks.emplace_back(-score, start + b);
+        if (Index(kept.ranks.size()) >= 2 * top) kept.trim(top);
       }
-    auto best = best_positions(scores, complete, std::min(top, complete));
-    std::sort(best.begin(), best.end());
-    int32_t* to = out + row * listed;
-    for (int32_t block : best)
-      for (Index i = 0; i < block_size; ++i) *to++ = block * block_size + i;
-    for (Index key = complete * block_size; key < seen; ++key) *to++ = key;
-    std::fill(to, out + (row + 1) * listed, -1);
+    }
+    for (Index row = begin; row < end; ++row) {
+      BestBlocks& kept = best[row - begin];
+      kept.trim(top);
+      std::sort(kept.ranks.begin(), kept.ranks.end(), [](auto a, auto b) { return a.second < b.second; });
+      int32_t* to = out + row * listed;
+      for (const auto& [_, block] : kept.ranks)
+        for (Index i = 0; i < block_size; ++i) *to++ = block * block_size + i;
+      for (Index key = complete(row) * block_size; key <= first + row; ++key) *to++ = key;
+      std::fill(to, out + (row + 1) * listed, -1);
+    }
   });
 }

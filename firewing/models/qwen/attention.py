@@ -3,12 +3,14 @@
 # %% auto #0
 __all__ = ['Indexer', 'SparseAttention']
 
-# %% ../../../nbs/14d_sparse_attention.ipynb #bab85db4
+# %% ../../../nbs/14d_sparse_attention.ipynb #acfae88c
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ..parts import Linear, Norm
 from .config import QwenConfig
+from ..spill import Overflow, SpillingLog, spilled_attention
 from ..state import Log, Memories, Rows, Window
 from ...ops.attention import listed_attention, select_keys, span_attention
 from ...ops.mixture import middle_mean
@@ -46,7 +48,7 @@ class Indexer(nn.Module):
         queries = rope(self.q_layernorm(heads[:, :-1]), rows.cos, rows.sin)
         return select_keys(queries, blocks, rows.first, self.block, self.top)
 
-# %% ../../../nbs/14d_sparse_attention.ipynb #9e70c0ed
+# %% ../../../nbs/14d_sparse_attention.ipynb #90791dec
 class SparseAttention(nn.Module):
     def __init__(self, c: QwenConfig, rotary_pairs: int) -> None:
         super().__init__()
@@ -56,11 +58,13 @@ class SparseAttention(nn.Module):
         self.k_proj, self.v_proj = Linear(c.hidden_size, keys), Linear(c.hidden_size, keys)
         self.q_norm, self.k_norm = (Norm(c.head_dim, eps=c.rms_norm_eps, kind="gain") for _ in range(2))
         self.indexer = Indexer(c)
+        self.overflow: Overflow | None = None
 
     def new_memories(self) -> Memories:
         c = self.config
         unfinished = Window(c.indexer_compress_ratio - 1, c.indexer_head_dim + 2 * self.rotary_pairs)
-        logs = {name: Log(c.num_key_value_heads, c.head_dim) for name in ("keys", "values")}
+        row = c.num_key_value_heads, c.head_dim
+        logs = {name: SpillingLog(*row, self.overflow) if self.overflow else Log(*row) for name in ("keys", "values")}
         return {**logs, "blocks": Log(1, c.indexer_head_dim), "unfinished": unfinished}
 
     def __call__(self, x: mx.array, rows: Rows, memories: Memories) -> mx.array:
@@ -72,6 +76,8 @@ class SparseAttention(nn.Module):
         values = memories["values"].write(rows.first, v, rows.capacity)
         if (listed := self.indexer(x, rows, memories)) is None:
             attended = span_attention(q, keys, values, rows.spans, width**-0.5)
+        elif self.overflow and rows.first + len(x) > self.overflow.resident:
+            attended = spilled_attention(q, memories["keys"], memories["values"], np.array(listed), width**-0.5)
         else:
             attended = listed_attention(q, keys, values, listed, width**-0.5)
         return self.o_proj(activate(gate, "sigmoid", times=attended).reshape(len(x), -1))

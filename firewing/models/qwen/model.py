@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['StreamReader', 'StreamGate', 'written', 'QwenMoE', 'QwenLayer', 'Qwen']
 
-# %% ../../../nbs/14e_qwen.ipynb #b7aa425a
+# %% ../../../nbs/14e_qwen.ipynb #23180c19
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,13 +11,14 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..config import require
-from ..decoder import Decoder, Halfway, Layer, Weight
+from ..decoder import BLOCK_ROWS, Decoder, Halfway, Layer, Weight
 from ..parts import MLP, Experts, Linear, Norm, need
 from .attention import SparseAttention
 from .config import QwenConfig, qwen_config, text_settings
 from .deltanet import DeltaNet
 from .ngram import NgramLayer
 from ..rotary import Rotary, rope_settings
+from ..spill import gathered_rows
 from ..state import Memories, Rows
 from ...ops.mixture import middle_mean, route
 from ...ops.rowwise import activate
@@ -112,7 +113,7 @@ class QwenLayer(Layer):
         shared = self.mlp.shared(halfway.x)
         return written(halfway, self.experts(halfway.x, *self.route(halfway.x), upcoming, shared) + shared)
 
-# %% ../../../nbs/14e_qwen.ipynb #18adef2f
+# %% ../../../nbs/14e_qwen.ipynb #971cb157
 def _footprint(c: QwenConfig) -> Weight:
     attending = sum(c.attends(layer) for layer in range(c.num_hidden_layers))
     streams, queries = c.hc_count * c.hidden_size, c.num_attention_heads * c.head_dim
@@ -121,11 +122,15 @@ def _footprint(c: QwenConfig) -> Weight:
     recurrent = values * c.linear_key_head_dim + channels * c.linear_conv_kernel_dim
     ngram_windows = len(c.ple_layer_ids) * streams * c.ple_conv_kernel_size * c.ngram_size
     logs = 2 * c.num_key_value_heads * c.head_dim + -(-c.indexer_head_dim // c.indexer_compress_ratio)
+    pair, reach = 8 * c.num_key_value_heads * c.head_dim, c.indexer_budget + c.indexer_compress_ratio - 1
     return Weight(
         fixed_state=4 * ((c.num_hidden_layers - attending + 4) * recurrent + 2 * ngram_windows),
         token_state=4 * attending * logs,
         held_row=4 * (max(streams, (c.num_experts_per_tok + 3) * c.hidden_size) + streams + c.num_experts + c.head_dim),
         block_row=4 * (18 * streams + max(4 * channels + 4 * values, 8 * queries + 2 * c.indexer_budget)),
+        spillable=attending * pair,
+        reach=reach,
+        gathered=2 * pair * gathered_rows(reach) + 32 * BLOCK_ROWS * reach,
     )
 
 
