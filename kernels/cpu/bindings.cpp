@@ -128,6 +128,14 @@ array matrix_rows(const Weights& w, const array& ids) {
   });
 }
 
+array combine_rows(const array& x, const Weights& w) {
+  require_floats({&x}, 2);
+  require(x.shape(1) == w.matrix.rows, "combine_rows: the input does not match the matrix");
+  return node("CombineRows", {x.shape(0), int(w.matrix.cols)}, {x}, [w, rows = x.shape(0), k = active](const Buffers& b) {
+    k->combine_rows(b.floats(0), rows, w.matrix, b.out());
+  });
+}
+
 array expert_mlp(const array& x, const Bank& bank, const array& rows, const array& chosen, const std::string& gate) {
   require_floats({&x}, 2);
   require(x.shape(0) > 0 && x.shape(1) == bank.list->experts[0].gate.cols, "expert_mlp: the input does not match the experts");
@@ -272,6 +280,7 @@ NB_MODULE(cpu, m) {
   m.def("linear", linear);
   m.def("matrix_rows", matrix_rows);
   m.def("expert_mlp", expert_mlp, "x"_a, "bank"_a, "rows"_a, "chosen"_a, "gate"_a = "silu");
+  m.def("combine_rows", combine_rows);
   m.def("mix", mix);
   m.def("route", route);
   m.def("norm", firewing::norm, "x"_a, "gain"_a.none(), "width"_a, "divisor"_a, "eps"_a);

@@ -27,9 +27,10 @@ namespace {
 #include "matmul.h"
 #include "attention.h"
 #include "recurrent.h"
+#include "combine.h"
 }  // namespace
 
 extern const Kernels kernels{NAME_OF(FIREWING_SET), linear, matrix_rows, expert_mlp, mix, route, norm, activate, row_dot,
-                             rope, attention, select_keys, causal_conv, gated_delta};
+                             rope, attention, select_keys, causal_conv, gated_delta, combine_rows};
 
 }  // namespace firewing::FIREWING_SET

@@ -70,6 +70,7 @@ struct Kernels {
   void (*causal_conv)(const float* x, const float* taps, Index rows, Index width, Index count, Index dilation, float* out);
   void (*gated_delta)(const float* q, const float* k, const float* v, const float* decay, const float* beta,
                       const float* state, DeltaShape shape, float* out, float* new_state);
+  void (*combine_rows)(const float* x, Index rows, const Matrix& w, float* out);
 };
 
 // The instruction sets this processor runs, fastest first.
