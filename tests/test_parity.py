@@ -22,7 +22,7 @@ def form(request, monkeypatch):
     """Each form in turn. The MLX form is given float32 weights, since it rounds activations to their type."""
     if request.param == "mlx":
         stored = Matrix.values
-        monkeypatch.setattr(Matrix, "values", lambda matrix: stored(matrix).astype(mx.float32))
+        monkeypatch.setattr(Matrix, "values", lambda matrix, *rows: stored(matrix, *rows).astype(mx.float32))
     with using(request.param):
         yield request.param
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import firewing
 from firewing.ops.matrix import matrix_of
 from firewing.ops.mixture import Expert
-from firewing.research.scores import changed_experts
 from firewing.research.golden import Golden
 from firewing.research.grids import GRIDS, affine_uint8, block_int8
 from firewing.research.rounding import error_aware_matrix, feedback, values_of
+from firewing.research.scores import changed_experts
 from firewing.research.traces import intercepted
 
 

@@ -42,7 +42,9 @@ class Server:
         """An open connection, whose response has not been read."""
         connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120)
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, {"Authorization": f"Bearer {self.key}"} | headers)
+        connection.request(
+            "GET" if body is None else "POST", path, data, {"Authorization": f"Bearer {self.key}"} | headers
+        )
         return connection
 
     def ask(self, path, body=None, **headers):
@@ -84,7 +86,9 @@ def serving(*arguments, key=None):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("--model", SMALL, "--memory", f"{BUDGET}B", "--queue", QUEUE, "--keep-alive", 0.05, key=KEY) as running:
+    with serving(
+        "--model", SMALL, "--memory", f"{BUDGET}B", "--queue", QUEUE, "--keep-alive", 0.05, key=KEY
+    ) as running:
         yield running
 
 
@@ -108,7 +112,9 @@ def test_chat_is_generate(server, model):
     assert [entry.logprob for entry in whole.choices[0].logprobs.content] == [e["logprob"] for e in reply.logprobs]
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(reply.prompt_ids), len(reply.token_ids))
 
-    *chunks, last = server.client.chat.completions.create(stream=True, stream_options={"include_usage": True}, **request)
+    *chunks, last = server.client.chat.completions.create(
+        stream=True, stream_options={"include_usage": True}, **request
+    )
     choices = [chunk.choices[0] for chunk in chunks]
     assert "".join(choice.delta.content or "" for choice in choices) == reply.text
     assert [e for c in choices if c.logprobs for e in c.logprobs.content] == whole.choices[0].logprobs.content

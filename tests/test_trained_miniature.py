@@ -66,7 +66,7 @@ def test_drafts_pass_about_as_often_as_in_training(model, draft, name):
         options = dict(temperature=0, max_tokens=100)
         reply = model.generate(question(animal), draft=draft, draft_tokens=3, observer=windows.append, **options)
         assert reply.token_ids == model.generate(question(animal), draft="none", **options).token_ids
-        assert 0 < reply.stats.accepted_drafts
+        assert reply.stats.accepted_drafts > 0
     drafted = [window for window in windows if len(window.tokens) > 1]
     assert any(window.accepted < len(window.tokens) - 1 for window in drafted)
     promised = json.loads((TARGET / "training.json").read_text())[f"{name}_first_draft_agreement"]
@@ -82,7 +82,9 @@ def test_records_hold_the_distributions_that_verification_used(model):
     for (window, row), record, result in zip(pairs, data["records"], overlap_report(data)["rows"], strict=True):
         context, p = record["output_tokens"] + record["within_block_prefix"], np.array(record["target_probabilities"])
         assert context == reply.token_ids[: len(context)] and p[reply.token_ids[len(context)]] > 0
-        assert result["variants"]["existing"]["overlap"] == pytest.approx(np.minimum(p, window.proposal.odds[row]).sum())
+        assert result["variants"]["existing"]["overlap"] == pytest.approx(
+            np.minimum(p, window.proposal.odds[row]).sum()
+        )
 
 
 @pytest.mark.parametrize("draft", ["mtp", DRAFTER], ids=["mtp", "dflash"])

@@ -141,7 +141,11 @@ def test_only_the_smoke_run_is_stretched(copy_of, monkeypatch):
 
 @pytest.mark.parametrize(
     "change, message",
-    [({"format": "none"}, "has the format lossless"), ({"sizes": steps.Sizes()}, "has the sizes"), ({}, "other weights")],
+    [
+        ({"format": "none"}, "has the format lossless"),
+        ({"sizes": steps.Sizes()}, "has the sizes"),
+        ({}, "other weights"),
+    ],
 )
 def test_a_reproduction_must_be_the_same_trial(setup, change, message):
     source = setup.source if change else FIXTURES / "qwen-small"

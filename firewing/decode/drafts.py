@@ -3,11 +3,7 @@
 # %% auto #0
 __all__ = ['MAX_ROWS', 'Proposal', 'Drafter', 'draft_from', 'judge', 'pick']
 
-<<<<<<< Updated upstream
-# %% ../../nbs/20_speculative.ipynb #152cb01a
-=======
-# %% ../../nbs/20_speculative.ipynb #5e7b7d59
->>>>>>> Stashed changes
+# %% ../../nbs/20_speculative.ipynb #96522395
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -18,11 +14,7 @@ from .sampling import Sampling, distribution, draw
 from ..models.decoder import Advance
 from ..models.state import State
 
-<<<<<<< Updated upstream
-# %% ../../nbs/20_speculative.ipynb #344b6636
-=======
-# %% ../../nbs/20_speculative.ipynb #17a70c27
->>>>>>> Stashed changes
+# %% ../../nbs/20_speculative.ipynb #c6a6ad14
 MAX_ROWS = 16
 
 
@@ -56,7 +48,6 @@ class Drafter:
     def learn(self, offered: int, accepted: int) -> None:
         """Hear how a window went."""
 
-<<<<<<< Updated upstream
     def remembered(self) -> State | None:
         """What it has absorbed, if it cannot draft from the text alone."""
         return None
@@ -64,9 +55,7 @@ class Drafter:
     def recall(self, state: State) -> None:
         """Go on from what a drafter like this one remembered."""
 
-# %% ../../nbs/20_speculative.ipynb #8a9e9a04
-=======
-# %% ../../nbs/20_speculative.ipynb #07c7092d
+# %% ../../nbs/20_speculative.ipynb #1f6ca858
 def draft_from(logits: np.ndarray, sampling: Sampling, random: np.random.Generator, odds: list[np.ndarray]) -> int:
     """A drafter's token. If it is sampled, its distribution is added to `odds`."""
     if sampling.temperature == 0:
@@ -74,8 +63,7 @@ def draft_from(logits: np.ndarray, sampling: Sampling, random: np.random.Generat
     odds.append(distribution(logits.astype(np.float64), sampling))
     return draw(odds[-1], random)
 
-# %% ../../nbs/20_speculative.ipynb #d3206a4f
->>>>>>> Stashed changes
+# %% ../../nbs/20_speculative.ipynb #0b1a8801
 def judge(p: np.ndarray, q: np.ndarray, draft: int, random: np.random.Generator) -> int:
     """A token distributed as `p`, which is as often as possible the `draft` that was drawn from `q`."""
     if random.random() * q[draft] < p[draft]:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['NO_DRAFTING', 'draw_up_ledger', 'Drafting', 'Kept', 'Engine']
 
-# %% ../../nbs/15d_engine.ipynb #662787d7
+# %% ../../nbs/15d_engine.ipynb #65d4e7f2
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -11,17 +11,22 @@ from typing import Protocol
 import mlx.core as mx
 import numpy as np
 
+from ..base.disk import require_disk, state_folder
 from ..base.host import Progress, available_memory, footprint, no_progress, return_freed_memory
 from .blueprint import Blueprint
 from .ledger import Ledger, Work, longest_context, pass_rows, require_room
+from .viewing import Viewing
 from ..models.decoder import Advance, Weight
+from ..models.qwen.attention import SparseAttention
+from ..models.spill import Overflow
 from ..models.state import State
 from ..ops.backend import tuned
 from ..storage.cache import ExpertCache, ExpertStore
+from ..storage.pages import PageFile
 from ..storage.policy import LEAST_SLOTS
 from ..storage.reader import Reader, Slot
 
-# %% ../../nbs/15d_engine.ipynb #b670650c
+# %% ../../nbs/15d_engine.ipynb #6510f72f
 def draw_up_ledger(blueprint: Blueprint, store: ExpertStore, budget: int | None, process: int | None = None) -> Ledger:
     """The ledger for a model in this process, or in one that weighs `process` bytes."""
     weight = blueprint.network.footprint
@@ -31,7 +36,8 @@ def draw_up_ledger(blueprint: Blueprint, store: ExpertStore, budget: int | None,
     process = footprint() if process is None else process
     budget = process + available_memory() * 4 // 5 if budget is None else budget
     slot, vocabulary = store.slot_bytes + Slot.OVERHEAD, blueprint.network.vocab_size
-    return Ledger(budget, process, blueprint.dense_bytes, slot, store.layers * store.experts, vocabulary, weight)
+    dense, experts = blueprint.dense_bytes, store.layers * store.experts
+    return Ledger(budget, process, dense, slot, experts, vocabulary, weight, loaded=process + dense)
 
 # %% ../../nbs/15d_engine.ipynb #4b9f88d4
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class Kept(Protocol):
 
     def trim(self, limit: int) -> None: ...
 
-# %% ../../nbs/15d_engine.ipynb #f605ea82
+# %% ../../nbs/15d_engine.ipynb #df7c1bba
 class Engine:
     """A network, its experts and its budget."""
 
@@ -72,7 +78,11 @@ class Engine:
         self.ledger = self._loaded_ledger = draw_up_ledger(blueprint, store, budget)
         require_room(self.ledger, Work(), "this model")
         mx.set_cache_limit(self.ledger.buffer_cache)
-        self.cache = ExpertCache(store, Reader())
+        self.cache, self.pages = ExpertCache(store, Reader()), PageFile()
+        self.viewing: Viewing | None = None  # the media of the request that was admitted last
+        for module in self.network.modules():
+            if isinstance(module, SparseAttention):
+                module.overflow = Overflow(self.pages, self.ledger.resident_tokens)
         self.slot_limit = self.ledger.all_slots  # lowered by experiments that want a smaller cache than would fit
         self.drafting, self.union = NO_DRAFTING, 1.0
         self.kept: Kept | None = None
@@ -95,8 +105,12 @@ class Engine:
         work = self._beside_kept(work)
         self.cache.resize(min(self.slot_limit, max(LEAST_SLOTS, self.ledger.slots(work))))
 
-    def admit(self, context: int, what: str, extra: int = 0, drafting: Drafting = NO_DRAFTING) -> int:
+    def admit(
+        self, context: int, what: str, extra: int = 0, drafting: Drafting = NO_DRAFTING, viewing: Viewing | None = None
+    ) -> int:
         """Start a request of at least `context` tokens, or refuse it. Returns the longest context that would fit."""
+        self.viewing = viewing
+        self.pages.shrink()
         mx.clear_cache()
         return_freed_memory()
         ledger = self._loaded_ledger
@@ -104,20 +118,35 @@ class Engine:
         others -= self.kept.bytes if self.kept else 0
         ledger = replace(ledger, process=max(ledger.process, others - ledger.reserve // 2))
         self.ledger, self.drafting = drafting.entered_in(ledger, len(self.network.layers)), drafting
-        require_room(self.ledger, Work(context + drafting.drafts, 1, extra), what)
+        looking, what = (viewing.peak_bytes, f"{what}, and its pictures") if viewing else (0, what)
+        require_room(self.ledger, Work(context + drafting.drafts, 1, extra + looking), what)
+        if (growth := self.ledger.spilled(context) - self.pages.size) > 0:
+            require_disk(state_folder(), growth, what, "Free some space, or point FIREWING_CACHE at another disk.")
         longest = self.network.rotary.longest_context + drafting.drafts
         return longest_context(self.ledger, longest, extra) - drafting.drafts
+
+    def _look(self, start: int, end: int, extra: int) -> int:
+        """Run the vision tower for these tokens. Returns the bytes that its results hold."""
+        if self.viewing is None:
+            return 0
+        for number in self.viewing.unseen(start, end):
+            self.make_room(Work(end, 1, extra + self.viewing.peak_bytes))
+            self.viewing.look(number, self.cache)
+        return self.viewing.held_bytes
 
     def read_prompt(
         self, ids: Sequence[int], state: State, extra: int = 0, taps: Sequence[int] = ()
     ) -> Iterator[Advance]:
         """Advance by many tokens, in as few passes as the budget allows. Drop each result before taking the next."""
+        extra += self._look(len(state), len(state) + len(ids), extra)
         context = len(state) + len(ids)
         rows = pass_rows(self.ledger, context, len(ids), self._beside_kept(Work(context, 1, extra)).extra)
         self.make_room(Work(context, rows, extra))
         state.reserve(context)
         for first in range(0, len(ids), rows):
-            yield self.network.advance(ids[first : first + rows], state, taps=taps)
+            some = ids[first : first + rows]
+            seen = self.viewing.arguments(len(state), len(some)) if self.viewing else {}
+            yield self.network.advance(some, state, taps=taps, **seen)
 
     def step(self, ids: Sequence[int], state: State, tentative: bool = False, taps: Sequence[int] = ()) -> Advance:
         """Advance by a few tokens. For tentative ones `union` counts the distinct experts, in units of one row's."""
@@ -139,3 +168,4 @@ class Engine:
         """Stop the reading threads, close the files and give up the cache."""
         self.cache.resize(0)
         self.cache.reader.close()
+        self.pages.close()

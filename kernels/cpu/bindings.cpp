@@ -131,7 +131,7 @@ array matrix_rows(const Weights& w, const array& ids) {
 array combine_rows(const array& x, const Weights& w) {
   require_floats({&x}, 2);
   require(x.shape(1) == w.matrix.rows, "combine_rows: the input does not match the matrix");
-  return node("CombineRows", {x.shape(0), int(w.matrix.cols)}, {x}, [w, rows = x.shape(0), k = active](const Buffers& b) {
+  return call({x.shape(0), int(w.matrix.cols)}, {x}, [&, rows = x.shape(0), k = active](const Buffers& b) {
     k->combine_rows(b.floats(0), rows, w.matrix, b.out());
   });
 }
