@@ -16,7 +16,7 @@ from ..chat.logprobs import logprob_entry
 from ..chat.splitter import Shape, Splitter
 from ..chat.tokenizer import StopStrings, TextStream, Tokenizer
 
-# %% ../../nbs/51g_answers.ipynb #072b04f8
+# %% ../../nbs/51g_answers.ipynb #9ba7ed07
 class Answer:
     """One answer in the making."""
 
@@ -31,18 +31,18 @@ class Answer:
         self.tokens, self.texts, self.thoughts = list[int](), list[str](), list[str]()
         self.logprobs, self.finish_reason = list[dict[str, Any]](), ""
 
-    def _decoded(self, token: int, last: bool) -> str:
-        if self.stream is None:
-            return ""
+    def _decoded(self, token: int | None, last: bool) -> str:
+        if self.stream is None or token is None:
+            return self.stream.rest() if self.stream else ""
         if token in self.marks:
             held, self.stream = self.stream.rest(), TextStream(self.stream.tokenizer)
             return held + self.marks[token]
         return ("" if token in self.stop_ids else self.stream.add(token)) + (self.stream.rest() if last else "")
 
-    def add(self, token: int, logits: np.ndarray | None = None, last: bool = False) -> Piece:
+    def add(self, token: int | None, logits: np.ndarray | None = None, last: bool = False) -> Piece:
         """The piece for a token, given the logits that it was chosen from and whether the limit has been reached.
-        Once this has set `finish_reason`, the answer is over."""
-        stopped, calls = token in self.stop_ids, self.splitter.calls
+        None stops the answer without a token. Once this has set `finish_reason`, the answer is over."""
+        stopped, calls = token is None or token in self.stop_ids, self.splitter.calls
         reasoning, text = self.splitter.add(self._decoded(token, last or stopped), last or stopped)
         if self.splitter.shape.one_call and calls.finished:
             calls.deltas = [delta for delta in calls.deltas if not delta["index"]]
@@ -52,12 +52,13 @@ class Answer:
             self.finish_reason = "tool_calls" if calls.finished == len(calls.calls) > 0 else "stop"
         elif last:
             self.finish_reason = "length"
-        entries = [] if self.top is None or logits is None else [logprob_entry(logits, token, self.top, self.tokenizer)]
-        self.tokens.append(token)
+        tokens, top = [] if token is None else [token], self.top
+        entries = [] if top is None or logits is None else [logprob_entry(logits, tokens[0], top, self.tokenizer)]
+        self.tokens += tokens
         self.texts.append(text)
         self.thoughts.append(reasoning)
         self.logprobs += entries
-        return Piece(text, [token], None, reasoning, calls.take_deltas(), entries)
+        return Piece(text, tokens, None, reasoning, calls.take_deltas(), entries)
 
     def closed(self, piece: Piece, prompt: list[int], mode: str, stats: Stats, work: Work | None = None) -> Piece:
         """The last piece, with the reply."""

@@ -3,9 +3,9 @@
 # %% auto #0
 __all__ = ['MAX_STOPS', 'MAX_STOP_CHARACTERS', 'File', 'Options', 'default_options']
 
-# %% ../../nbs/51b_options.ipynb #f83fcc39
+# %% ../../nbs/51b_options.ipynb #ce47f91b
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,11 @@ from ..chat.logprobs import MAX_TOP_LOGPROBS
 from ..chat.thinking import thinking_options
 from ..chat.tools import checked_choice, checked_format, checked_tools
 from ..decode.drafts import MAX_ROWS
-from ..decode.loop import Window
 from ..decode.sampling import Sampling, check_number, default_sampling
+from ..diffusion.settings import SETTING_NAMES
 from ..models.qwen.mtp import MTP_NORMS
 
-# %% ../../nbs/51b_options.ipynb #4e7b7078
+# %% ../../nbs/51b_options.ipynb #86e1fd28
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1000
 File = str | PathLike[str]
 
@@ -50,7 +50,8 @@ class Options:
     force_windows: File | None = None
     trace: File | None = None
     capture: File | None = None
-    observer: Callable[[Window], None] | None = None  # for the notebooks; a `Window` is not public
+    observer: Callable[[Any], None] | None = None  # for the notebooks; a window or a canvas step is not public
+    diffusion: Mapping[str, Any] = field(default_factory=dict)  # the settings of a canvas that were given
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -88,15 +89,16 @@ class Options:
 
     def with_changes(self, changes: Mapping[str, Any]) -> "Options":
         """These options, changed by a caller's keyword arguments."""
-        sampling = [field.name for field in fields(Sampling)]
-        known = [*sampling, *(field.name for field in fields(self) if field.name not in ("sampling", "stop_ids"))]
+        sampling, inner = [it.name for it in fields(Sampling)], ("sampling", "stop_ids", "diffusion")
+        known = [*sampling, *(it.name for it in fields(self) if it.name not in inner), *SETTING_NAMES]
         if unknown := [name for name in changes if name not in known]:
             raise RequestError(f"{quoted(unknown[0])} is not an option. The options are {', '.join(known)}.")
         given = {name: value for name, value in changes.items() if value is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
         changed = replace(self.sampling, **{name: given.pop(name) for name in sampling if name in given})
-        return replace(self, sampling=changed, **given)
+        diffusion = {**self.diffusion, **{name: given.pop(name) for name in SETTING_NAMES if name in given}}
+        return replace(self, sampling=changed, diffusion=diffusion, **given)
 
 # %% ../../nbs/51b_options.ipynb #2440d412
 def default_options(folder: Path, config: Mapping[str, Any]) -> Options:

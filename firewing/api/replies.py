@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Work', 'Stats', 'Reply', 'Piece', 'Meter']
 
-# %% ../../nbs/51a_replies.ipynb #9813d149
+# %% ../../nbs/51a_replies.ipynb #cfe5897e
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
@@ -11,6 +11,7 @@ from typing import Any
 
 from ..base.host import peak_footprint
 from ..decode.loop import Window
+from ..diffusion.settings import Geometry
 from ..storage.cache import ExpertCache
 
 # %% ../../nbs/51a_replies.ipynb #a8959a16
@@ -50,7 +51,7 @@ class Work:
             f"trace windows {self.trace_hits}, misses {self.trace_misses}"
         )
 
-# %% ../../nbs/51a_replies.ipynb #e528f1aa
+# %% ../../nbs/51a_replies.ipynb #d352658d
 @dataclass(frozen=True)
 class Stats:
     """Measurements of one request."""
@@ -88,6 +89,7 @@ class Reply:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     work: Work | None = None
     logprobs: list[dict[str, Any]] | None = None  # one for each token, if they were asked for
+    geometry: Geometry | None = None  # of a diffusion model
 
     @property
     def message(self) -> dict[str, Any]:

@@ -34,7 +34,7 @@ COMPONENTS = {
 def component_of(name: str) -> str:
     return next((component for component, pattern in COMPONENTS.items() if re.search(pattern, name)), "other")
 
-# %% ../../nbs/04a_census.ipynb #3c2e1024
+# %% ../../nbs/04a_census.ipynb #867f1fb2
 def _count(config: dict[str, Any], *keys: str) -> int:
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     return next((text[key] for key in keys if type(text.get(key)) is int and text[key] > 0), 0)
@@ -42,7 +42,10 @@ def _count(config: dict[str, Any], *keys: str) -> int:
 
 def token_bytes(config: dict[str, Any], sizes: dict[str, int]) -> dict[str, int]:
     """What one token uses, given the bytes of each component."""
-    experts, top = _count(config, "num_experts", "num_local_experts"), _count(config, "num_experts_per_tok")
+    experts, top = (
+        _count(config, "num_experts", "num_local_experts"),
+        _count(config, "num_experts_per_tok", "top_k_experts"),
+    )
     tables = {"ngram_table": _count(config, "ngram_vocab_size_base") or 20_000_000}  # each head reads one row
     tables |= {"embedding": _count(config, "vocab_size") or 1} if "lm_head" in sizes else {}
     routed = sizes.get("routed_experts", 0)

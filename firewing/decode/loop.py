@@ -3,9 +3,9 @@
 # %% auto #0
 __all__ = ['Runner', 'Constraint', 'Request', 'Window', 'prefill', 'windows', 'decode']
 
-# %% ../../nbs/17b_loop.ipynb #11cecee4
+# %% ../../nbs/17b_loop.ipynb #6d3156fc
 import time
-from collections.abc import Collection, Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from .drafts import MAX_ROWS, Drafter, Proposal, pick
 from .sampling import Sampling, distribution, finite, penalized
 from .width import Governor
 
-# %% ../../nbs/17b_loop.ipynb #ffecfb82
+# %% ../../nbs/17b_loop.ipynb #9e02dfac
 class Runner(Protocol):
     """A loaded model, as the loop sees it."""
 
@@ -49,7 +49,6 @@ class Request:
     forced_ids: Sequence[int] = ()  # these replace the target's picks
     forced_windows: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by position; these replace the drafts
     constraint: Constraint | None = None
-    keys: Sequence[Hashable] = ()  # what identifies each token of the prompt, where its id does not
 
     def scores(self, logits: np.ndarray, answer: Sequence[int]) -> np.ndarray:
         """What the token after `answer` is chosen from."""

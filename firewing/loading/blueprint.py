@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ARCHITECTURES', 'MAX_DENSE_BYTES', 'build_network', 'stored_shape', 'Blueprint', 'read_blueprint']
 
-# %% ../../nbs/15b_blueprint.ipynb #dd5938ca
+# %% ../../nbs/15b_blueprint.ipynb #b240badd
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -22,6 +22,7 @@ from .addresses import addressing
 from .norms import is_conversion, settle_norms
 from .packed import open_layout
 from ..models.decoder import Decoder
+from ..models.gemma.model import DiffusionGemma
 from ..models.granite import Granite
 from ..models.parts import Need, needs
 from ..models.qwen.model import Qwen
@@ -33,8 +34,9 @@ from ..storage.reader import Slot
 from ..storage.records import Record
 from ..storage.tables import ResidentTable, RowTable
 
-# %% ../../nbs/15b_blueprint.ipynb #3b7af26e
+# %% ../../nbs/15b_blueprint.ipynb #95761e46
 ARCHITECTURES: dict[str, Callable[[Mapping[str, Any]], Decoder]] = {
+    "diffusion_gemma": DiffusionGemma,
     "granitemoe": Granite,
     "qwen4_exp": Qwen,
     "qwen4_exp_text": Qwen,

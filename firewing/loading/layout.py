@@ -20,12 +20,17 @@ from ..storage.reader import Extent
 from ..storage.records import Record, Stored
 from ..storage.tables import Piece
 
-# %% ../../nbs/15a_layout.ipynb #a4790b7a
+# %% ../../nbs/15a_layout.ipynb #3562773e
 RESPELLINGS = [
     (re.compile(theirs), ours)
     for theirs, ours in {
         r"^(model\.|language_model\.)+": "",
         r"^vision_tower\.": "visual.",
+        r"^decoder\.(layers\.\d+)\.experts\.(gate_up_proj|down_proj)\.weight$": r"\1.moe.experts.\2",
+        r"^decoder\.(layers\.\d+)\.experts\.": r"\1.moe.experts.",
+        r"^decoder\.": "",
+        r"^encoder\.language_model\.(layers\.\d+)\.layer_scalar$": r"\1.encoder_scalar",
+        r"\.router\.proj\.": ".router.",
         r"\.switch_mlp\.": ".experts.",
         r"\.ngram_embedding\.(?:shards\.)?(\d+)\.": r".ngram_embedding.shard_\1.",
         r"\.router\.layer\.": ".router.",

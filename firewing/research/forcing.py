@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['LOGITS_AT_ONCE', 'forced_logits', 'log_softmax', 'prompt_ids']
 
-# %% ../../nbs/09c_forcing.ipynb #59b0ee65
+# %% ../../nbs/09c_forcing.ipynb #ddeade3e
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 
 from ..api.model import Model
 from ..base.errors import RequestError
+from ..chat.parts import require_data_urls
 from ..chat.prompts import Prompter
 from ..decode.loop import finite
 
-# %% ../../nbs/09c_forcing.ipynb #fca38d82
+# %% ../../nbs/09c_forcing.ipynb #4bfc7e5c
 LOGITS_AT_ONCE = 2**20
 
 
@@ -23,7 +24,7 @@ def forced_logits(model: Model, prompt: Sequence[int], tokens: Sequence[int]) ->
     ids, network, row = [*prompt, *tokens[:-1]], model._engine.network, 0
     step = max(1, LOGITS_AT_ONCE // network.vocab_size)
     extra = 40 * step * network.vocab_size  # the caller works on them in float64
-    model._admit(len(ids), 0, extra)
+    model._admit(len(ids), 0, extra, model._prepared.viewing(prompt, len(ids)))
     with model._settled():
         for advance in model._engine.read_prompt(ids, network.new_state(), extra):
             for first in range(max(0, len(prompt) - 1 - row), len(advance.streams), step):
@@ -36,7 +37,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
-# %% ../../nbs/09c_forcing.ipynb #5b0b3e74
+# %% ../../nbs/09c_forcing.ipynb #e49f10c8
 def prompt_ids(prompter: Prompter, request: Mapping[str, Any]) -> list[int]:
     """A chat-completion request, through this checkpoint's template and tokenizer."""
     messages, options = request["messages"], request.get("chat_template_kwargs", {})
@@ -44,7 +45,5 @@ def prompt_ids(prompter: Prompter, request: Mapping[str, Any]) -> list[int]:
         raise RequestError("Each message, and chat_template_kwargs, must be a JSON object.")
     if taken := {"self", "prompt", "messages"} & set(options):
         raise RequestError(f"chat_template_kwargs cannot set {min(taken)}.")
-    parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
-    if any(not isinstance(part, dict) or part.get("type") != "text" for part in parts):
-        raise RequestError("Only text can be teacher-forced, and this request has an image or a video.")
+    require_data_urls(messages)
     return prompter.ids(messages, **{"tools": request.get("tools"), **options})

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['divergence', 'compare', 'is_right', 'checked_case', 'score_case', 'score_reference']
 
-# %% ../../nbs/09d_scoring.ipynb #aea29a5b
+# %% ../../nbs/09d_scoring.ipynb #275ad1e9
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from ..api.model import Model, Prepared
 from ..base.errors import RequestError, quoted
 from ..base.host import Progress, no_progress
-from ..chat.prompts import checked_ids
+from ..chat.prompts import Pictured, checked_ids
 from .forcing import forced_logits, log_softmax, prompt_ids
 from .graders import GRADERS
 from .recording import GREEDY
@@ -50,13 +50,14 @@ def is_right(prepared: Prepared, case: Mapping[str, Any], tokens: Sequence[int])
     assert prepared.prompter.tokenizer
     return GRADERS[case.get("grader", "contains")](prepared.prompter.tokenizer.decode(tokens), [], case["answer"])
 
-# %% ../../nbs/09d_scoring.ipynb #a656a025
+# %% ../../nbs/09d_scoring.ipynb #5b1a021c
 def _sample(model: Model, case: Mapping[str, Any]) -> dict[str, Any]:
     prompter, request = model._prepared.prompter, case["request"]
     completion = read_completion(case, prompter.tokenizer, prompter.vocabulary)
     ours = prompt_ids(prompter, request)
     prompt = checked_ids(completion.prompt_ids or ours, prompter.vocabulary)
     same = ours == prompt if completion.prompt_ids else None if completion.prompt_tokens in (None, len(ours)) else False
+    prompt = ours if isinstance(ours, Pictured) else prompt  # other ids would have no place for the pictures
     sample = {"id": case["id"], "slice": case["slice"], "prompt_tokens": len(prompt), "same_prompt": same}
     sample |= {"greedy": request.get("temperature") == 0 and case.get("greedy_run", True)}
     sample |= {"stopped": case["response"]["choices"][0].get("finish_reason") in ("stop", "tool_calls")}
