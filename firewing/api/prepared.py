@@ -3,8 +3,9 @@
 # %% auto #0
 __all__ = ['Checked', 'describe_context', 'Prepared']
 
-# %% ../../nbs/51i_prepared.ipynb #de1c7508
+# %% ../../nbs/51i_prepared.ipynb #1881aa26
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from .options import Options, default_options
 from .turns import Room, Turn, Turns
 from ..base.errors import RequestError
 from ..base.host import Progress, no_progress
-from ..chat.prompts import Pictured, Prompt, Prompter
+from ..chat.prompts import Pictured, Prompt, Prompter, is_conversation
 from ..chat.splitter import Shape
 from ..checkpoint.sources import Source, locate
 from ..diffusion.settings import Settings
@@ -38,7 +39,7 @@ class Checked(NamedTuple):
 def describe_context(prompt: int, answer: int) -> str:
     return f"a prompt of {prompt:,} tokens" + (f" with up to {answer:,} more" if answer > 1 else "")
 
-# %% ../../nbs/51i_prepared.ipynb #26fe415f
+# %% ../../nbs/51i_prepared.ipynb #1b8addd8
 class Prepared:
     """A checkpoint that has been found and checked, but not read."""
 
@@ -85,7 +86,11 @@ class Prepared:
         return Checked(ids, controls, sources, turn, self.viewing(ids))
 
     def _for_canvases(self, prompt: Prompt, options: Options, settings: Settings) -> CanvasRequest:
-        if settings.template:
+        if not (isinstance(prompt, str) or is_conversation(prompt)):
+            if "template" in options.diffusion or options.thinking is not None or options.reasoning_effort:
+                raise RequestError("Token ids are used as they are, so template and thinking would be ignored.")
+            ids, shape, settings = self.prompter.ids(prompt), Shape(), replace(settings, template=False)
+        elif settings.template:
             ids = self.prompter.ids(prompt, **self.turns.variables(options))
             shape = self.turns.turn(prompt, ids, options).shape
         else:

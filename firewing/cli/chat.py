@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['FENCE', 'HELP', 'typed_messages', 'Chat', 'chat']
 
-# %% ../../nbs/52c_chat.ipynb #9ef5a91b
+# %% ../../nbs/52c_chat.ipynb #39230310
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -17,6 +17,7 @@ from ..api.options import Options
 from ..api.replies import Reply
 from ..base.errors import FirewingError, RequestError, quoted
 from ..base.sizes import parse_size
+from .canvas import ShowCanvas, canvas_view
 from .generate import Effort, Thinking, show, summary
 from .terminal import Json, Memory, ModelName, harmless, print_json, progress_bar, write
 
@@ -91,7 +92,7 @@ class Chat:
             case _:
                 raise RequestError(f"{quoted(line)} cannot be done here. /help lists the commands.")
 
-# %% ../../nbs/52c_chat.ipynb #17e80e28
+# %% ../../nbs/52c_chat.ipynb #1b3e45dd
 def _converse(conversation: Chat, at_keyboard: bool) -> None:
     if at_keyboard:
         import_module("readline")  # gives `input` editing and a history
@@ -117,15 +118,17 @@ def chat(
     thinking: Thinking = None,
     reasoning_effort: Effort = None,
     draft: Annotated[str | None, typer.Option(help="As for `generate`.")] = None,
+    show_canvas: ShowCanvas = False,
     json: Json = False,
+    diffusion: dict[str, Any] | None = None,
 ) -> None:
     """Talk with a model in the terminal."""
     options: dict[str, Any] = dict(max_tokens=max_tokens, temperature=temperature, seed=seed, draft=draft)
-    options |= dict(thinking=thinking, reasoning_effort=reasoning_effort)
+    options |= dict(thinking=thinking, reasoning_effort=reasoning_effort, **(diffusion or {}))
     Options().with_changes(options)
     budget = None if memory is None else parse_size(memory)
-    with progress_bar() as progress:
-        prepared = Prepared(model, progress)
+    with progress_bar() as progress, canvas_view(prepared := Prepared(model, progress), show_canvas) as draw:
+        options["observer"] = draw
         if not (prepared.prompter.tokenizer and prepared.prompter.template):
             raise RequestError(f"{prepared.folder} has no tokenizer or no chat template. Use `firewing generate`.")
         prepared.check([{"role": "user", "content": "Hello"}], options)

@@ -41,9 +41,9 @@ def _with_norms(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), option])  # type: ignore[attr-defined]
     return run
 
-# %% ../../nbs/52_cli.ipynb #27f0fbef
+# %% ../../nbs/52_cli.ipynb #d0a9aa84
 _MODULES = {module.name for module in pkgutil.iter_modules([os.path.dirname(terminal.__file__)])}
-COMMANDS = ["generate", *sorted(_MODULES - {"generate", "main", "terminal"})]
+COMMANDS = ["generate", *sorted(_MODULES - {"generate", "main", "terminal", "canvas"})]
 
 
 def _show_version(asked: bool) -> None:
@@ -63,7 +63,10 @@ def build_app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     for name in arguments[:1] if arguments[:1] and arguments[0] in COMMANDS else COMMANDS:
-        app.command(name)(_with_norms(getattr(import_module(f"firewing.cli.{name}"), name)))
+        command = getattr(import_module(f"firewing.cli.{name}"), name)
+        if "diffusion" in inspect.signature(command).parameters:
+            command = import_module("firewing.cli.canvas").with_canvas_options(command)
+        app.command(name)(_with_norms(command))
     return app
 
 # %% ../../nbs/52_cli.ipynb #59428e4b

@@ -36,7 +36,7 @@ def listen(host: str, port: int) -> tuple[socket.socket, str]:
         raise RequestError(f"Cannot listen on {quoted(host)}, port {port}: {cause.strerror}.") from cause
     return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
 
-# %% ../../nbs/58e_serve.ipynb #d16a57d0
+# %% ../../nbs/58e_serve.ipynb #736a7723
 def _checked_key(given: str | None) -> str | None:
     key = os.environ.get("FIREWING_API_KEY") if given is None else given
     if key is not None and not key.strip():
@@ -60,6 +60,7 @@ def serve(
     trace: Annotated[Path | None, typer.Option(help="Append every verified window to this file.")] = None,
     force_windows: Annotated[Path | None, typer.Option(help="Verify the windows of this trace.")] = None,
     json: Json = False,
+    diffusion: dict[str, Any] | None = None,
 ) -> None:
     """Serve a model to OpenAI's clients, until interrupted."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
@@ -70,6 +71,7 @@ def serve(
 
     key, budget = _checked_key(api_key), None if memory is None else parse_size(memory)
     options: dict[str, Any] = dict(draft=draft, draft_tokens=draft_tokens, trace=trace, force_windows=force_windows)
+    options |= diffusion or {}
     for path in force_ids or ():
         refuse_overwriting({"force_ids": path, "trace": trace})
     listener, url = listen(host, port)
@@ -80,7 +82,8 @@ def serve(
     with listener, progress_bar() as progress:
         prepared = Prepared(model, progress)
         forced = [forced_ids(path, prepared.blueprint.network.vocab_size) for path in force_ids or ()]
-        prepared.check([0], options)
+        example: Any = [{"role": "user", "content": "Hello"}] if prepared.prompter.template else [0]
+        prepared.check(example, options | {"force_ids": forced[0]} if forced and prepared.diffusion else options)
         with Model(prepared, budget, progress) as loaded, suppress(KeyboardInterrupt):
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             worker = Worker(loaded, describe_model(prepared.folder)["name"], options, forced)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['twin']
 
-# %% ../../nbs/53d_twin.ipynb #ebb023aa
+# %% ../../nbs/53d_twin.ipynb #95c506ef
 from pathlib import Path
 from typing import Annotated
 
@@ -13,10 +13,11 @@ from ..base.errors import RequestError
 from ..base.sizes import format_size
 from ..checkpoint.catalog import read_catalog
 from .terminal import Json, print_json, progress_bar
+from ..loading.gemma_layout import gemma_twin_config
 from ..loading.target import TEXT
 from ..loading.twins import real_width_config, sparse_config, write_twin
 
-# %% ../../nbs/53d_twin.ipynb #ebcc6b6c
+# %% ../../nbs/53d_twin.ipynb #4d13657c
 def twin(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     layers: Annotated[
@@ -25,6 +26,7 @@ def twin(
     experts: Annotated[int | None, typer.Option(min=10, max=512, help="Experts in a layer. Default: 512.")] = None,
     vocabulary: Annotated[int | None, typer.Option(min=256, max=248_320, help="Default: 248320.")] = None,
     mtp: Annotated[bool, typer.Option("--mtp", help="Write the draft head too.")] = False,
+    diffusion_gemma: Annotated[bool, typer.Option("--diffusion", help="A twin of DiffusionGemma instead.")] = False,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same bytes.")] = 0,
     json: Json = False,
 ) -> None:
@@ -33,6 +35,11 @@ def twin(
         raise RequestError("The sparse twin has the target's exact shape. Add --layers for a real-width twin.")
     sizes = {"num_experts": experts or TEXT["num_experts"], "vocab_size": vocabulary or TEXT["vocab_size"]}
     config = real_width_config(layers, seed, mtp_num_hidden_layers=int(mtp), **sizes) if layers else sparse_config(seed)
+    if diffusion_gemma:
+        if mtp:
+            raise RequestError("DiffusionGemma has no draft head. Leave out --mtp.")
+        given = {"num_experts": experts, "vocab_size": vocabulary}
+        config = gemma_twin_config(layers, seed, **{name: size for name, size in given.items() if size})
     with progress_bar() as progress:
         written = write_twin(out := out.expanduser().resolve(), config, progress)
     tensors, kind = read_catalog(out).tensors.values(), "real-width" if layers else "sparse"

@@ -4,7 +4,7 @@
 __all__ = ['Shapes', 'TEXT', 'VISION', 'SHARD_BYTES', 'target_config', 'tensor_shapes', 'shard_shapes', 'described_catalog',
            'target_catalog']
 
-# %% ../../nbs/04b_target.ipynb #6c2e582b
+# %% ../../nbs/04b_target.ipynb #94681196
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +14,7 @@ from ..base.settings import settings
 from ..checkpoint.catalog import Catalog
 from ..checkpoint.headers import DTYPE_BYTES, Tensor, header_bytes
 from .blueprint import stored_shape
+from .gemma_layout import gemma_shapes
 from ..models.parts import needs
 from ..models.qwen.model import Qwen, QwenLayer, StreamReader
 
@@ -78,7 +79,7 @@ def _draft_head(network: Qwen) -> Shapes:
         shapes[f"mtp.fc_{source}.weight"] = "BF16", (width, width)
     return shapes
 
-# %% ../../nbs/04b_target.ipynb #5c9b010f
+# %% ../../nbs/04b_target.ipynb #674bec17
 def _vision_tower(v: Mapping[str, Any]) -> Shapes:
     width, hidden, merged = v["hidden_size"], v["intermediate_size"], v["hidden_size"] * v["spatial_merge_size"] ** 2
     block = {"norm1": (width,), "attn.qkv": (3 * width, width), "attn.proj": (width, width)}
@@ -97,7 +98,9 @@ def _vision_tower(v: Mapping[str, Any]) -> Shapes:
 
 
 def tensor_shapes(config: Mapping[str, Any]) -> Shapes:
-    """Every tensor of a checkpoint with a config that `target_config` gave."""
+    """Every tensor of a checkpoint with a config that `target_config` or `gemma_twin_config` gave."""
+    if config["model_type"] == "diffusion_gemma":
+        return {name: ("BF16", shape) for name, shape in sorted(gemma_shapes(config).items())}
     network, text = Qwen(config), config["text_config"]
     shapes = _stored(network, "model.language_model.", text["split_ngram_parts"])
     shapes |= _draft_head(network) if text["mtp_num_hidden_layers"] else {}

@@ -55,7 +55,7 @@ def stretches(count: int, deviation: float, seed: int, random: np.random.Generat
         start = int(random.integers(POOL - STRETCH))
         yield _pool(seed, deviation)[start : start + min(STRETCH, count - first)]
 
-# %% ../../nbs/04c_twins.ipynb #86fa35f2
+# %% ../../nbs/04c_twins.ipynb #db0cda6e
 FIRST_MIXER = "model.language_model.layers.0.linear_attn."
 QUIET, CONTEXT, VALUE_TAPS = 0.03, 7.2, 1.4
 
@@ -65,6 +65,8 @@ def deviation_of(tensor: Tensor) -> float:
     name, keeping = tensor.name, tensor.shape[-1] ** -0.5
     if len(tensor.shape) == 1 or "ple.conv1d" in name:
         return QUIET
+    if name.startswith("model.decoder."):
+        return keeping
     if "embed_tokens" in name or "ngram_embedding" in name:
         return 1.0
     if name == FIRST_MIXER + "out_proj.weight":
@@ -81,9 +83,12 @@ def router_gains(layers: int, width: int, random: np.random.Generator) -> Iterat
         yield np.exp(math.sqrt(GAIN_VARIANCE) * drift - GAIN_VARIANCE / 2)
         drift = GAIN_MEMORY * drift + math.sqrt(1 - GAIN_MEMORY**2) * random.standard_normal(width)
 
-# %% ../../nbs/04c_twins.ipynb #6cb6c18f
+# %% ../../nbs/04c_twins.ipynb #188a2253
 def chosen_values(catalog: Catalog, random: np.random.Generator) -> dict[str, np.ndarray]:
     """The tensors that are not drawn from the pool, as they are stored."""
+    if catalog.config["model_type"] == "diffusion_gemma":  # its gains are stored whole, and it does not scale scores
+        vectors = {name: tensor.shape for name, tensor in catalog.tensors.items() if len(tensor.shape) == 1}
+        return {name: bf16(np.full(shape, 0.25 if "self_attn" in name else 1)) for name, shape in vectors.items()}
     c, chosen = qwen_config(catalog.config), {}
     for layer, gains in enumerate(router_gains(c.num_hidden_layers, c.hidden_size, random)):
         name = f"model.language_model.layers.{layer}.mlp_hyper_connection.hc_norm.weight"
@@ -114,13 +119,14 @@ def real_width_config(layers: int, seed: int = 0, **changes: Any) -> dict[str, A
     changes = {"num_hidden_layers": layers, "ngram_vocab_size_base": 20_000, "mtp_num_hidden_layers": 0} | changes
     return target_config(vision=False, **changes) | {TWIN_KEY: {"kind": "real-width", "seed": seed}}
 
-# %% ../../nbs/04c_twins.ipynb #f1d176e1
+# %% ../../nbs/04c_twins.ipynb #3c5d7365
 SPARSE_HEAD_ROWS = 32_768
 
 
 def written_bytes(tensor: Tensor, sparse: bool) -> int:
     """How much of a tensor is not a hole."""
-    steers = tensor.name.endswith(("embed_tokens.weight", "mlp.gate.weight")) or tensor.name.startswith(FIRST_MIXER)
+    steers = tensor.name.endswith(("embed_tokens.weight", "mlp.gate.weight", "router.proj.weight"))
+    steers |= tensor.name.startswith(FIRST_MIXER)
     if not sparse or steers or len(tensor.shape) == 1:
         return tensor.nbytes
     return min(tensor.nbytes, 2 * SPARSE_HEAD_ROWS * tensor.shape[1]) if tensor.name == "lm_head.weight" else 0

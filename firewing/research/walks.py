@@ -56,12 +56,13 @@ def split_walks() -> tuple[list[Walk], list[Walk]]:
     held_out = [Walk(*routes[n], stops) for stops in STOPS for n in random.permutation(len(routes))[:6]]
     return [walk for stops in STOPS for route in routes if (walk := Walk(*route, stops)) not in held_out], held_out
 
-# %% ../../nbs/45a_walks.ipynb #e159291b
+# %% ../../nbs/45a_walks.ipynb #97534e53
 VOCABULARY = 352
 MARKS = {0: "<pad>", 1: "<eos>", 2: "<bos>", 50: "<|tool_response>", 98: "<|think|>"}
 MARKS |= {100: "<|channel>", 101: "<channel|>", 105: "<|turn>", 106: "<turn|>"}
 TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}<|turn>{{ 'model' if message.role == 'assistant' else message.role }}\n"
+    "{{ bos_token }}{% for message in messages %}"
+    "<|turn>{{ 'model' if message.role == 'assistant' else message.role }}\n"
     "{{ message.content | trim }}<turn|>\n{% endfor %}{% if add_generation_prompt %}<|turn>model\n{% endif %}"
 )
 

@@ -40,7 +40,7 @@ def refusal_for(error: Exception) -> Refusal:
         return Refusal(400, str(error), "context_length_exceeded" if too_long else None)
     return Refusal(500, "The server failed on this request. Its log has the cause.")
 
-# %% ../../nbs/58b_completions.ipynb #f195ca98
+# %% ../../nbs/58b_completions.ipynb #acb0f3a7
 def _totals(reply: Reply) -> Json:
     prompt, answer = len(reply.prompt_ids), len(reply.token_ids)
     usage: Json = dict(prompt_tokens=prompt, completion_tokens=answer, total_tokens=prompt + answer)
@@ -48,7 +48,8 @@ def _totals(reply: Reply) -> Json:
 
 
 def _ours(reply: Reply) -> Json:
-    return {"firewing": {"mode": reply.mode, "stats": asdict(reply.stats)}}
+    geometry = {"geometry": asdict(reply.geometry)} if reply.geometry else {}
+    return {"firewing": {"mode": reply.mode, "stats": asdict(reply.stats), **geometry}}
 
 
 def _said(part: Piece | Reply) -> Json:

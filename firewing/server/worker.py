@@ -59,7 +59,7 @@ class Line:
                 self.jobs.remove(job)
                 job.body.close()
 
-# %% ../../nbs/58c_worker.ipynb #50e9a92a
+# %% ../../nbs/58c_worker.ipynb #0ed3c0b9
 class Worker:
     """Answers jobs with a model. `options` go to every request."""
 
@@ -98,7 +98,7 @@ class Worker:
             job.send(ask)
             with closing(pieces):  # type: ignore[type-var]
                 for piece in pieces:
-                    if piece.reply and self.laboratory:
+                    if piece.reply and piece.reply.work and self.laboratory:
                         log.info("%s", piece.reply.work)
                     job.send(piece)
         except Cancelled:
