@@ -11,7 +11,7 @@ from typing import Any
 from ..config import read_config, require, require_settings
 from ..rotary import RopeSettings, Rotary
 
-# %% ../../../nbs/41b_gemma_config.ipynb #24a2cb41
+# %% ../../../nbs/41b_gemma_config.ipynb #641c3716
 SLIDING, FULL = "sliding_attention", "full_attention"
 MAX_CANVAS = 4096
 
@@ -44,6 +44,7 @@ class GemmaConfig:
         require(
             listed and all(kind in (SLIDING, FULL) for kind in kinds), "layer_types must name each layer's attention"
         )
+        require(kinds[-1] == FULL, "the last layer must have full attention")  # transformers would change it to that
         require(self.top_k_experts <= self.num_experts, "a token cannot use more experts than there are")
         require(self.canvas_length <= MAX_CANVAS, f"canvas_length may be at most {MAX_CANVAS:,}")
         for heads, _ in map(self.keys, (SLIDING, FULL)):
