@@ -84,7 +84,7 @@ def test_a_context_too_long_for_the_budget():
     from firewing.base.host import footprint, return_freed_memory
 
     return_freed_memory()
-    with firewing.load(FIXTURES / "qwen-small", footprint() + 120_000_000) as model:
+    with firewing.load(FIXTURES / "qwen-small", footprint() + 60_000_000) as model:
         with pytest.raises(BudgetError, match="too small for a context this long.* needs at least"):
             model.stream([1] * 260_000)
         assert model.generate([1], max_tokens=1).token_ids

@@ -326,7 +326,9 @@ def real(granite):
 
 
 def test_granite_chats_streams_and_is_recorded(real, granite, tmp_path):
-    request = dict(model="any", messages=turn("What is the capital of France?"), max_tokens=20, temperature=0)
+    request = dict(
+        model="any", messages=turn("What is the capital of France? Answer in a word."), max_tokens=40, temperature=0
+    )
     choice = real.client.chat.completions.create(logprobs=True, top_logprobs=5, **request).choices[0]
     assert "Paris" in choice.message.content
     assert all(entry.logprob == entry.top_logprobs[0].logprob < 0 for entry in choice.logprobs.content)

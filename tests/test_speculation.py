@@ -61,7 +61,8 @@ def scripted(engine, draft, truth, right):
         if possible := len(chances(text)):
             propose(text, min(count, possible), sampling, random)
         places = range(len(text), len(text) + count)
-        return Proposal([(truth[n % len(truth)] + (not right(n))) % 320 for n in places])
+        vocabulary = engine.network.vocab_size
+        return Proposal([(truth[n % len(truth)] + (not right(n))) % vocabulary for n in places])
 
     drafter.chances, drafter.propose = lambda text: [1.0] * 15, replaced
     return drafter
@@ -92,7 +93,7 @@ def test_every_logit_equals_plain_decoding(folder, name, draft, slots, patterns)
         drafter = scripted(engine, DRAFTERS[draft], PROMPT + tokens, PATTERNS[pattern])
         drafted, drafted_logits, windows = run(engine, request, drafter)
         assert drafted == tokens and np.array_equal(drafted_logits, logits)
-        deepest = max(window.accepted for window in windows)
+        deepest = max(window.accepted for window in windows[:-1])  # the last one's drafts go past the known text
         assert deepest == {"right": 5, "wrong": 0, "alternate": 1, "most": 4}[pattern]
     engine.close()
 
@@ -130,7 +131,7 @@ class Chain:
     table, union = np.random.default_rng(1).normal(size=(4, 4)).astype(np.float32), 1.0
 
     class State(list):
-        ids = property(list)
+        ids, layers = property(list), ()
 
         def keep(self, count):
             del self[count:]

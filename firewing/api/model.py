@@ -67,7 +67,7 @@ def _pieces(
     stats = meter.stats(len(request.prompt), work.tokens, cached, work)
     yield answer.closed(piece, request.prompt, "modified" if work.forced else model.mode, stats, work)
 
-# %% ../../nbs/51c_model.ipynb #c397c521
+# %% ../../nbs/51c_model.ipynb #42c784cb
 LOGITS_AT_ONCE = 2**21
 
 
@@ -144,7 +144,7 @@ class Model:
         drafter, longest = self._drafters.admit(sources, controls.options, len(ids) + (limit or 1), what, viewing)
         request = replace(controls.request(limit or longest - len(ids)), constraint=turn.constraint)
         if controls.options.reuses:
-            lineage = drafter.name, controls.options.mtp_norm if drafter.name == "mtp" else controls.options.draft
+            lineage: Any = drafter.name, controls.options.mtp_norm if drafter.name == "mtp" else controls.options.draft
             opening = Opening(viewing.media.keys(ids) if viewing else ids, turn.settled, not turn.follows_tool, lineage)
             state = self._engine.network.new_state()
             self._prefixes.begin(opening, state, drafter, lambda tokens: self._engine.make_room(Pass(tokens)))

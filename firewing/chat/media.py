@@ -20,7 +20,7 @@ from .videos import read_video
 from ..models.media import Media, Medium
 from ..models.qwen.vision import vision_config
 
-# %% ../../nbs/16q_media.ipynb #93c1b249
+# %% ../../nbs/16q_media.ipynb #8b664864
 START, END, PLACEHOLDERS = "<|vision_start|>", "<|vision_end|>", {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 MAX_MEDIA, MAX_MEDIA_TOKENS = 256, 131_072
 
@@ -92,7 +92,7 @@ class MediaReader:
 
     def expanded(self, ids: Sequence[int], items: Sequence[Medium]) -> tuple[list[int], Media]:
         """The ids with every placeholder repeated, and where each medium then is."""
-        marks, repeats = np.isin(ids, self.placeholders), np.ones(len(ids), int)
+        marks, repeats = np.isin(ids, np.array(self.placeholders)), np.ones(len(ids), int)
         sizes = [item.tokens // item.grid[0] for item in items for _ in range(item.grid[0])]
         if marks.sum() != len(sizes):
             raise RequestError(f"A conversation with media cannot also spell out {' or '.join(PLACEHOLDERS.values())}.")

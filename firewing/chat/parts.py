@@ -49,7 +49,7 @@ def require_data_urls(messages: Any) -> None:
                 f"Each {kind} must be a data URL, as in data:{kind}/...;base64,...: no path or address is opened."
             )
 
-# %% ../../nbs/16m_parts.ipynb #39e98a68
+# %% ../../nbs/16m_parts.ipynb #25a13f87
 MAX_BYTES = {"image": 250_000_000, "video": 8_000_000_000}
 
 
@@ -86,7 +86,7 @@ class Content:
             if self.size > MAX_BYTES[kind]:
                 raise RequestError(f"{self.name} is larger than the limit of {format_size(MAX_BYTES[kind])}.")
             file.seek(0)
-            self.digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+            self.digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:

@@ -115,14 +115,14 @@ def read_format(path: Path) -> dict[str, Any]:
         schema = schema[wrapper] if isinstance(schema.get(wrapper), dict) else schema
     return {"type": "json_schema", "json_schema": {"schema": schema}}
 
-# %% ../../nbs/16e_tools.ipynb #6a10ce32
+# %% ../../nbs/16e_tools.ipynb #486c735a
 MAX_BRANCHES = 1000
 KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
     """The alternatives of a schema, each with at most one type."""
-    waiting, found = [schema], []
+    waiting, found = [schema], list[Schema]()
     for _ in range(MAX_BRANCHES):
         if not waiting:
             return found

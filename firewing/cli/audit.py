@@ -15,17 +15,12 @@ from ..research.bundle import Bundle, read_bundle
 from ..research.gates import gate_table
 from ..research.reports import text_table
 
-# %% ../../nbs/54f_audit.ipynb #430c7913
+# %% ../../nbs/54f_audit.ipynb #9c15c38e
 def bundle_report(bundle: Bundle) -> dict[str, Any]:
     trial, failures = bundle.trial, [f"{it.experiment}: {it.failure}" for it in bundle.records.values() if it.failure]
     about = {"sha256": bundle.sha256, "command": trial.command, "commit": trial.commit, "machine": trial.machine}
-    about |= {
-        "lock": bundle.lock.digest,
-        "sizes": trial.settings["sizes"],
-        "steps": trial.samples,
-        "failures": failures,
-    }
-    return about | gate_table(bundle.judged)
+    run = {"lock": bundle.lock.digest, "sizes": trial.settings["sizes"], "steps": trial.samples, "failures": failures}
+    return about | run | gate_table(bundle.judged)
 
 
 def print_verdicts(report: dict[str, Any]) -> None:

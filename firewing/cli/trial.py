@@ -46,7 +46,7 @@ def _require_sound(setup: Setup) -> None:
     if setup.reference:
         read_reference(setup.reference, limit=1)
 
-# %% ../../nbs/54g_trial.ipynb #1701d6d1
+# %% ../../nbs/54g_trial.ipynb #05cbda38
 Skip = Annotated[list[str] | None, typer.Option(metavar="STEP", help=f"May be repeated: {', '.join(OPTIONAL)}.")]
 
 
@@ -85,7 +85,8 @@ def trial(
         replace(REHEARSAL if rehearse else Sizes(), **sizes),
         None if memory is None else parse_size(memory),
         format,
-        *(path and path.expanduser().absolute() for path in (packs, lock)),
+        packs=packs and packs.expanduser().absolute(),
+        lock=lock and lock.expanduser().absolute(),
         revision=revision and revision.strip(),
         reference=reference and reference.expanduser(),
         draft=draft,

@@ -33,7 +33,7 @@ def walked(lattice: Lattice, count: int, vocabulary: int, temperature: float, ra
     odds = [np.bincount(ids, q, vocabulary) for ids, q in zip(lattice.candidates, steps[:count], strict=False)]
     return Proposal(lattice.tokens(path[1:])[:count], odds, lattice, path[1:])
 
-# %% ../../nbs/24c_dflash.ipynb #1d8b8528
+# %% ../../nbs/24c_dflash.ipynb #8e0ef6d6
 class DFlashDrafter(Drafter):
     name = "dflash"
 
@@ -44,7 +44,7 @@ class DFlashDrafter(Drafter):
         self.waiting: list[mx.array] = []
 
     def _catch_up(self) -> None:
-        joined, self.waiting = mx.concatenate(self.waiting) if self.waiting else [], []
+        joined, self.waiting = mx.concatenate(self.waiting or [mx.zeros(0)]), []
         for first in range(0, len(joined), BLOCK_ROWS):
             self.network.remember(block := joined[first : first + BLOCK_ROWS], self.position, self.contexts)
             self.position += len(block)

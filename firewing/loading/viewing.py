@@ -3,9 +3,9 @@
 # %% auto #0
 __all__ = ['STRIP_TOKENS', 'GROUP_TOKENS', 'Tower', 'Viewing']
 
-# %% ../../nbs/15g_viewing.ipynb #c6d60870
+# %% ../../nbs/15g_viewing.ipynb #65c37a8e
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -18,7 +18,7 @@ from ..models.media import Media, Medium
 from ..models.qwen.vision import Vision, cut_patches, patch_angles, patch_places, vision_config
 from ..storage.cache import ExpertCache
 
-# %% ../../nbs/15g_viewing.ipynb #023d6aae
+# %% ../../nbs/15g_viewing.ipynb #4906338a
 STRIP_TOKENS, GROUP_TOKENS = 64, 2048
 
 
@@ -31,11 +31,9 @@ class Tower:
             raise RequestError(f"{model.catalog.folder} takes only text: it has no vision tower.")
         self.config = c = vision_config(model.catalog.config)
         require(c.out_hidden_size == model.network.config.hidden_size, "out_hidden_size must equal hidden_size")
-        self.network: Any = Vision(c, colours_last=kernel.shape[-1:] == (3,) and c.patch_size != 3)
-        self.blueprint, self.modules = (
-            Blueprint(model.catalog, self.network, model.norms),
-            dict(self.network.named_modules()),
-        )
+        self.network = cast(Any, Vision(c, colours_last=kernel.shape[-1:] == (3,) and c.patch_size != 3))
+        self.blueprint = Blueprint(model.catalog, self.network, model.norms)
+        self.modules = dict(self.network.named_modules())
 
     def part(self, path: str, cache: ExpertCache) -> Any:
         """A module with its weights, which last as long as it does."""

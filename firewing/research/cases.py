@@ -18,13 +18,13 @@ from .tasks import OPEN_PROMPTS, TEXT, TOOLS, Task, ledger, user
 VERSION, TASKS, CONTEXT = 1, 250, 8192
 ANSWER_TOKENS = {"text": 160, "images": 128, "video": 64, "mixed": 64, "tools": 96, "long context": 128}
 
-# %% ../../nbs/09i_cases.ipynb #7a28e41a
+# %% ../../nbs/09i_cases.ipynb #e0e3d22d
 def task_of(slice: str, number: int, seed: int = 0, context: int = CONTEXT) -> Task:
     random = Random(f"{VERSION} {seed} {slice} {number}")
     if slice == "long context":
         times = 4 if number % 20 == 19 else 2 if number % 4 == 3 else 1
         return ledger(random, times * context // 16, hops=1 + (number % 3 == 2))
-    makers = {"text": TEXT, "images": IMAGES, "video": [video], "mixed": [mixed], "tools": TOOLS}[slice]
+    makers: Any = {"text": TEXT, "images": IMAGES, "video": [video], "mixed": [mixed], "tools": TOOLS}[slice]
     return makers[number % len(makers)](random)
 
 # %% ../../nbs/09i_cases.ipynb #1f1a6075

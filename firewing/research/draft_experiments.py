@@ -84,10 +84,10 @@ def speedups(samples: Sequence[Sample]) -> list[Sample]:
         if s["draft"] != "none"
     ]
 
-# %% ../../nbs/24e_draft_experiments.ipynb #f453b087
+# %% ../../nbs/24e_draft_experiments.ipynb #14e0644d
 def time_formats(models: dict[str, Path], memory: str | None, task: str, tokens: int, repeats: int) -> list[Sample]:
     """Timed runs of each model, forced along the first one's answer. All are in modified mode."""
-    samples, traces = [], set()
+    samples, traces = list[Sample](), set()
     with tempfile.TemporaryDirectory() as scratch:
         recorded, first = Path(scratch, "recorded"), next(iter(models.values()))
         run_fresh(first, memory, TASKS[task], max_tokens=tokens + 1, trace=recorded)

@@ -76,13 +76,13 @@ def _mtp_golden(model: Any, ids: Any, streams: Any) -> dict[str, np.ndarray]:
         arrays[f"mtp:{norm}"] = torch.stack(logits).numpy()
     return arrays
 
-# %% ../../nbs/24d_draft_oracles.ipynb #1b8bea72
+# %% ../../nbs/24d_draft_oracles.ipynb #025c9e9a
 _COMMON: dict[str, Any] = dict(model_type="qwen3", vocab_size=320, hidden_size=64, intermediate_size=96, head_dim=16)
 _COMMON |= dict(num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, num_target_layers=4)
 _COMMON |= dict(use_sliding_window=True, sliding_window=20, max_position_embeddings=4096, rms_norm_eps=1e-6)
 _SCALES = dict(input_embedding_scale=2.0, output_multiplier=1.5, final_logit_softcapping=3.0)
 _SELECTOR = dict(conv_kernel_size=2, conv_group_size=16, selector_rank=12, selector_top_k=6)
-DFLASH_CONFIGS = {
+DFLASH_CONFIGS: dict[str, dict[str, Any]] = {
     "dflash": _COMMON
     | dict(architectures=["DFlashDraftModel"], layer_types=["sliding_attention", "full_attention"], block_size=6)
     | dict(rope_theta=1e7, dflash_config=dict(mask_token_id=319, target_layer_ids=[2, 0], **_SCALES)),

@@ -39,8 +39,8 @@ def verdict(gate: str, measured: str, holds: bool, enough: bool = True) -> Verdi
     """A gate fails on any breach, but passes only on enough data."""
     return Verdict(gate, FAIL if not holds else PASS if enough else NOT_PROVEN, measured)
 
-# %% ../../nbs/09e_fidelity.ipynb #b82a3a73
-def paired_interval(gained: int, lost: int, pairs: int) -> tuple[float, float]:
+# %% ../../nbs/09e_fidelity.ipynb #971fee6a
+def paired_interval(gained: float, lost: float, pairs: int) -> tuple[float, float]:
     """The 95% interval of local minus reference score, in points."""
     up, down = (gained + 1) / (pairs + 2), (lost + 1) / (pairs + 2)
     half = 1.96 * math.sqrt((up + down - (up - down) ** 2) / (pairs + 2))

@@ -71,14 +71,14 @@ SHARES = {
     "q6 experts": Sizes(0.75, Q6, Q6),
 }
 
-# %% ../../nbs/39b_frontier.ipynb #868f4595
+# %% ../../nbs/39b_frontier.ipynb #9582d6f8
 def target_speeds() -> dict[str, dict[str, Any]]:
     """For each format, what the target could do on the M1 without drafts, in tokens a second."""
     blueprint, machine = Blueprint(target_catalog()), machine_profile("m1-mini-16gb")
     memory = make_plan(
         settings()["target"]["model"], parse_size(settings()["gates"]["footprint"]), None, machine
     ).memory
-    store, routing, speeds = blueprint.expert_store(), routing_of(blueprint.catalog.config), {}
+    store, routing, speeds = blueprint.expert_store(), routing_of(blueprint.catalog.config), dict[str, Any]()
     load, uses = load_of(blueprint, store, memory["context"]), store.layers * store.top
     rates = Rates(machine.rates.disk, machine.rates.memory, decode=ZSTD_DECODE_RATE)
     for name, share in SHARES.items():

@@ -18,7 +18,7 @@ from .rates import Rates
 from ..storage.cache import ExpertStore
 from ..storage.policy import layer_shares
 
-# %% ../../nbs/05b_speed.ipynb #9ccc383b
+# %% ../../nbs/05b_speed.ipynb #e8b222db
 @dataclass(frozen=True)
 class Routing:
     source: str
@@ -27,7 +27,8 @@ class Routing:
 
     def hit_rate(self, store: ExpertStore, slots: int) -> float:
         held = np.array(layer_shares(slots, store.layers, store.experts, store.top)) / store.experts
-        return float(np.interp(held, *zip((0, 0), *self.points, (1, 1), strict=True)).mean())
+        shares, hits = np.array([(0, 0), *self.points, (1, 1)]).T
+        return float(np.interp(held, shares, hits).mean())
 
 
 def routing_of(config: Mapping[str, Any]) -> Routing:

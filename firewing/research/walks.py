@@ -49,11 +49,11 @@ class Walk:
         thought = "".join(f" {number} {place}" for number, place in zip(COUNTING[counting], self.places, strict=False))
         return f"<|channel>thought\n{thought}<channel|>At {self.places[-1]}."
 
-# %% ../../nbs/45a_walks.ipynb #5c07ddfb
+# %% ../../nbs/45a_walks.ipynb #2148e0ec
 def split_walks() -> tuple[list[Walk], list[Walk]]:
     """The walks to train on, and those held out."""
     random, routes = np.random.default_rng(0), list(product(PLACES, WAYS))
-    held_out = [Walk(*routes[n], stops) for stops in STOPS for n in random.permutation(len(routes))[:6]]
+    held_out = [Walk(routes[n][0], routes[n][1], stops) for stops in STOPS for n in random.permutation(len(routes))[:6]]
     return [walk for stops in STOPS for route in routes if (walk := Walk(*route, stops)) not in held_out], held_out
 
 # %% ../../nbs/45a_walks.ipynb #97534e53

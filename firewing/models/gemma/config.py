@@ -56,13 +56,13 @@ class GemmaConfig:
             return self.num_key_value_heads, self.head_dim
         return self.num_global_key_value_heads or self.num_key_value_heads, self.global_head_dim
 
-# %% ../../../nbs/41b_gemma_config.ipynb #ea8f14cd
+# %% ../../../nbs/41b_gemma_config.ipynb #d5683cd5
 def _full_layer_heads(text: Mapping[str, Any]) -> dict[str, Any]:
     if (by_layer := text.get("per_layer_config")) is None:
         return {}
     require(isinstance(by_layer, dict) and isinstance(text.get("layer_types"), list), "per_layer_config is malformed")
     full = [str(number).lstrip("0") for number, kind in enumerate(text["layer_types"]) if kind == FULL]
-    first = next(iter(by_layer.values()), {})
+    first: Any = next(iter(by_layer.values()), {})
     alike = isinstance(first, dict) and all(changes == first for changes in by_layer.values())
     where = not by_layer or {name.lstrip("0") for name in by_layer} == set(full)
     require(alike and where, "per_layer_config must change the full layers alone, and all alike")

@@ -43,7 +43,7 @@ class GemmaMoE(nn.Module):
             "experts", (c.num_experts, c.hidden_size, c.moe_intermediate_size, c.top_k_experts), GELU
         )
 
-# %% ../../../nbs/41d_gemma.ipynb #ae2ed9fd
+# %% ../../../nbs/41d_gemma.ipynb #a08d070d
 class GemmaLayer(Layer):
     def __init__(self, c: GemmaConfig, kind: str) -> None:
         super().__init__()
@@ -57,8 +57,8 @@ class GemmaLayer(Layer):
 
     @property
     def experts(self) -> Experts:
-        def with_gain(x: mx.array, indices: mx.array, weights: mx.array, upcoming: Any = None) -> mx.array:
-            return self.moe.experts(x * self.pre_feedforward_layernorm_2.weight, indices, weights, upcoming)
+        def with_gain(x: mx.array, *routes: Any, **hints: Any) -> mx.array:
+            return self.moe.experts(x * self.pre_feedforward_layernorm_2.weight, *routes, **hints)
 
         return with_gain
 

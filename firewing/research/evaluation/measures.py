@@ -3,12 +3,12 @@
 # %% auto #0
 __all__ = ['OPEN', 'CLOSE', 'MEASURES', 'answer_of', 'measure', 'similarity', 'rate_interval']
 
-# %% ../../../nbs/43b_measures.ipynb #18c5b4b6
+# %% ../../../nbs/43b_measures.ipynb #a26426fa
 import math
 import re
 from collections.abc import Sequence
 
-from ..scoring import contains_answer
+from ..graders import contains_answer
 
 # %% ../../../nbs/43b_measures.ipynb #e3f755a2
 OPEN, CLOSE = "<|channel>", "<channel|>"
