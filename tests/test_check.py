@@ -8,26 +8,30 @@ from conftest import FIXTURES, SMALL_MODELS
 
 from firewing.api.model import Prepared
 from firewing.base.errors import BudgetError, FirewingError
+from firewing.chat import media
 from firewing.chat.tokenizer import Tokenizer
 from firewing.cli.check import check
 from firewing.loading import layout
 from firewing.models import granite
-from firewing.models.qwen import attention, deltanet, model, ngram
+from firewing.models.media import Media
+from firewing.models.qwen import attention, deltanet, model, ngram, vision
 from firewing.ops.backend import using
 from firewing.research.check import climb, first_difference
 from firewing.research.evidence import all_evidence
 from firewing.research.oracle import Oracle, Weights
 from firewing.research.rungs import LADDER
+from firewing.research.vision_rungs import VISION_RUNGS
 from firewing.storage.experts import StreamedExperts
 
 pytest.importorskip("transformers")
 
 
-@pytest.mark.parametrize("name", [*SMALL_MODELS, "packs/v1-q4", "packs/v1-zstd"])
+@pytest.mark.parametrize("name", [*SMALL_MODELS, "qwen-vision", "packs/v1-q4", "packs/v1-zstd"])
 def test_a_sound_model_agrees(name):
     samples = climb(Prepared(FIXTURES / name))
     assert first_difference(samples) is None
     assert name != "qwen-small" or {sample["rung"] for sample in samples} == {rung.name for rung in LADDER}
+    assert (name == "qwen-vision") == ({sample["rung"] for sample in samples} > set(VISION_RUNGS))
 
 
 @pytest.mark.parametrize("name", ["granite-small", "qwen-small"])
@@ -78,6 +82,21 @@ FAULTS = [
 def test_a_broken_part_is_the_first_rung_that_differs(rung, owner, name, spoil, monkeypatch):
     monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
     assert first_difference(climb(Prepared(FIXTURES / "qwen-small"), layers=[1, 3]))["rung"] == rung
+
+
+VISION_FAULTS = [
+    ("pixels", media, "_resized", lambda call: lambda *arguments: call(*arguments)[..., ::-1]),
+    ("picture positions", Media, "positions", lambda call: lambda *arguments: call(*arguments)[:, [0, 2, 1]]),
+    ("vision entry", vision.PlaceTable, "__call__", scaled),
+    ("vision block", vision, "rope", lambda _: lambda x, cos, sin: x),
+    ("vision merger", vision.Merger, "__call__", scaled),
+]
+
+
+@pytest.mark.parametrize("rung, owner, name, spoil", VISION_FAULTS, ids=[fault[0] for fault in VISION_FAULTS])
+def test_a_broken_part_of_the_tower_is_named(rung, owner, name, spoil, monkeypatch):
+    monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
+    assert first_difference(climb(Prepared(FIXTURES / "qwen-vision"), layers=[1]))["rung"] == rung
 
 
 def test_the_command_fails_and_keeps_the_failure(monkeypatch, tmp_path, capsys):

@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
 import openai
+import pydantic
 import pytest
 from conftest import FIXTURES, ROOT, firewing_json, run_firewing
 from hypothesis import given
@@ -356,7 +357,7 @@ def test_granite_uses_a_tool(real):
 
 
 def test_granite_follows_a_schema(real):
-    class City(openai.BaseModel):
+    class City(pydantic.BaseModel):
         name: str
         is_capital: bool
 

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['SHARED', 'THINKING', 'IDLE', 'HEAD_ROWS', 'default_settings', 'settings_for', 'CanvasRequest', 'canvas_bytes',
-           'Denoising', 'beliefs_from', 'checked_trace', 'tracing']
+           'step_bytes', 'Denoising', 'beliefs_from', 'checked_trace', 'tracing']
 
 # %% ../../nbs/51h_canvas_requests.ipynb #84bff2b9
 import json
@@ -75,7 +75,7 @@ class CanvasRequest:
         own, seed = asdict(self.settings), secrets.randbits(32) if self.options.seed is None else self.options.seed
         return Geometry(own.pop("steps"), -(-max_tokens // own.pop("canvas")), seed=seed % 2**32, **own)
 
-# %% ../../nbs/51h_canvas_requests.ipynb #c0796f03
+# %% ../../nbs/51h_canvas_requests.ipynb #60abfa7d
 HEAD_ROWS = 64
 
 
@@ -83,6 +83,12 @@ def canvas_bytes(network: Any, canvas: int) -> int:
     """What a step needs beyond a pass over as many rows of a prompt."""
     table = 4 * network.vocab_size * (canvas + 3 * min(canvas, HEAD_ROWS))
     return table + max(0, canvas - BLOCK_ROWS) * network.footprint.block_row
+
+
+def step_bytes(network: Any, canvas: int) -> int:
+    """All that a step needs beside the context."""
+    rows = canvas * network.footprint.held_row + min(canvas, BLOCK_ROWS) * network.footprint.block_row
+    return canvas_bytes(network, canvas) + rows
 
 
 class Denoising:

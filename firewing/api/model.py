@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['LOGITS_AT_ONCE', 'Model', 'load']
 
-# %% ../../nbs/51c_model.ipynb #3b888b0a
+# %% ../../nbs/51c_model.ipynb #90ccdc2d
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -14,7 +14,7 @@ import numpy as np
 
 from .answers import Answer
 from .canvas_answers import canvas_pieces
-from .canvas_requests import CanvasRequest, Denoising, beliefs_from, canvas_bytes
+from .canvas_requests import CanvasRequest, Denoising, beliefs_from, step_bytes
 from .drafters import Drafters
 from .laboratory import Controls
 from .prepared import Checked, Prepared, describe_context
@@ -34,7 +34,6 @@ from ..loading.engine import Engine
 from ..loading.ledger import Work as Pass
 from ..loading.ledger import require_room
 from ..loading.viewing import Viewing
-from ..models.decoder import BLOCK_ROWS
 from ..models.gemma.config import MAX_CANVAS
 
 # %% ../../nbs/51c_model.ipynb #a9c53dd7
@@ -67,7 +66,7 @@ def _pieces(
     stats = meter.stats(len(request.prompt), work.tokens, cached, work)
     yield answer.closed(piece, request.prompt, "modified" if work.forced else model.mode, stats, work)
 
-# %% ../../nbs/51c_model.ipynb #42c784cb
+# %% ../../nbs/51c_model.ipynb #ba8c02dc
 LOGITS_AT_ONCE = 2**21
 
 
@@ -159,9 +158,7 @@ class Model:
         )
 
     def _admit_canvas(self, prompt: int, answer: int, canvas: int) -> int:
-        network = self._engine.network
-        rows = canvas * network.footprint.held_row + min(canvas, BLOCK_ROWS) * network.footprint.block_row
-        return self._admit(prompt, answer, canvas_bytes(network, canvas) + rows)
+        return self._admit(prompt, answer, step_bytes(self._engine.network, canvas))
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
         """Answer a string, a list of chat messages or a list of token ids.

@@ -19,7 +19,7 @@ from ..storage.cache import ExpertCache
 from ..storage.policy import LEAST_SLOTS
 from ..storage.reader import Reader, Slot
 
-# %% ../../nbs/06a_oracle.ipynb #9a9dfc7d
+# %% ../../nbs/06a_oracle.ipynb #edae1bff
 def _values(matrix: Matrix, rows: Any = None) -> np.ndarray:
     ids = mx.array(np.arange(matrix.encoding.rows) if rows is None else rows, mx.int32)
     return np.array(matrix_rows(matrix, ids), copy=False)
@@ -34,8 +34,9 @@ class Weights:
         self.head = blueprint.read("lm_head.weight", self.cache)
         self._matrices = lru_cache(maxsize=1)(self._read_expert)  # its two parts are asked for in turn
 
-    def dense(self, path: str) -> np.ndarray:
-        need, value = self.blueprint.needs[path], self.blueprint.read(path, self.cache)
+    def dense(self, path: str, blueprint: Blueprint | None = None) -> np.ndarray:
+        blueprint = blueprint or self.blueprint
+        need, value = blueprint.needs[path], blueprint.read(path, self.cache)
         if isinstance(value, Matrix):
             return _values(value)
         return np.array(value.T if need.kind == "taps" else value) - (1 if need.kind == "gain" else 0)

@@ -3,14 +3,15 @@
 # %% auto #0
 __all__ = ['TOKENIZER_BYTES_PER_TOKEN', 'USUAL_CONTEXT', 'Plan', 'make_plan']
 
-# %% ../../nbs/05c_plan.ipynb #78a81b2d
+# %% ../../nbs/05c_plan.ipynb #e44f5094
 import math
 import os
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ..api.model import Prepared
+from ..api.canvas_requests import step_bytes
+from ..api.prepared import Prepared
 from ..base.disk import disk_reserve, free_bytes
 from ..base.errors import BudgetError, RequestError
 from ..base.host import footprint, return_freed_memory
@@ -44,13 +45,14 @@ def _disk(blueprint: Blueprint, described: bool, elsewhere: bool) -> dict[str, A
     sizes = {"model_bytes": size, "missing_bytes": missing, "reserve_bytes": disk_reserve(missing), "free_bytes": free}
     return sizes | {"fits": None if free is None else needed <= free}
 
-# %% ../../nbs/05c_plan.ipynb #4fe2cc86
-def _memory(ledger: Ledger, context: int, longest: int, rows: int) -> dict[str, Any]:
-    slots = max(LEAST_SLOTS, ledger.slots(decoding := Work(context)))
+# %% ../../nbs/05c_plan.ipynb #3eef79d3
+def _memory(ledger: Ledger, context: int, longest: int, rows: int, extra: int) -> dict[str, Any]:
+    slots = max(LEAST_SLOTS, ledger.slots(decoding := Work(context, 1, extra)))
     return {
         "budget_bytes": ledger.budget,
         "ledger": ledger.items(decoding) | {"expert cache": slots * ledger.slot},
-        "peak_bytes": max(ledger.peak(decoding), ledger.peak(Work(context, rows))),
+        "peak_bytes": max(ledger.peak(decoding), ledger.peak(Work(context, rows, extra))),
+        "spilled_bytes": ledger.spilled(context),
         "cache_slots": slots,
         "experts": ledger.all_slots,
         "context": context,
@@ -81,7 +83,31 @@ def _speed(
         "rates": asdict(rates),
     }
 
-# %% ../../nbs/05c_plan.ipynb #e627015d
+# %% ../../nbs/05c_plan.ipynb #5a579260
+def _canvas_speed(
+    prepared: Prepared, store: ExpertStore, rates: Rates, memory: dict[str, Any], rows: int, bound: bool
+) -> dict[str, Any]:
+    assert (decoder := prepared.diffusion)
+    network, context, join = prepared.blueprint.network, memory["context"], max if bound else math.hypot
+    load, held = load_of(prepared.blueprint, store, context), memory["cache_slots"] / memory["experts"]
+    first = join(*prefill_seconds(load, rates, store, context, rows, streams=held < 1))
+    load = replace(load, flops=load.flops + 4 * network.vocab_size * network.config.hidden_size)
+    reading, computing = prefill_seconds(load, rates, store, decoder.canvas, decoder.canvas, streams=True)
+    step, steps_a_token = join(reading * (1 - held), computing), decoder.steps / decoder.canvas
+    return {
+        "kind": "bound" if bound else "prediction",
+        "decode_tokens_per_second": 1 / (step * steps_a_token),
+        "canvas": {"tokens": decoder.canvas, "steps": decoder.steps, "step_seconds": step},
+        "prefill_tokens_per_second": context / first,
+        "first_token_seconds": first + decoder.steps * step,
+        "prefill_passes": -(-context // rows),
+        "cache_hit_rate": held,
+        "hit_rate_source": "the share of the experts that the cache holds",
+        "bytes_read_per_token": round(reading * (1 - held) * rates.disk * steps_a_token),
+        "rates": asdict(rates),
+    }
+
+# %% ../../nbs/05c_plan.ipynb #7881e0d6
 TOKENIZER_BYTES_PER_TOKEN = 320
 USUAL_CONTEXT = 512
 
@@ -99,9 +125,11 @@ class Plan:
     refusal: str | None  # what a run would say, if it does not fit
 
 
-def _refusal(ledger: Ledger, context: int) -> str | None:
+def _refusal(ledger: Ledger, context: int, extra: int) -> str | None:
     try:
-        require_room(ledger, Work(context), "this model" + f" with a context of {context:,} tokens" * (context > 1))
+        require_room(
+            ledger, Work(context, 1, extra), "this model" + f" with a context of {context:,} tokens" * (context > 1)
+        )
     except BudgetError as error:
         return str(error)
     return None
@@ -117,7 +145,7 @@ def _ledger(
     with using("mlx") if machine else nullcontext():  # the form that a Mac runs needs more workspace
         return draw_up_ledger(blueprint, store, budget or (machine.budget if machine else None), process)
 
-# %% ../../nbs/05c_plan.ipynb #2d10e131
+# %% ../../nbs/05c_plan.ipynb #96453c02
 def make_plan(
     source: str | None, budget: int | None = None, context: int | None = None, machine: Machine | None = None
 ) -> Plan:
@@ -129,15 +157,18 @@ def make_plan(
     ledger, positions = _ledger(blueprint, store, budget, machine, described), blueprint.network.rotary.longest_context
     if context is not None and not 0 < context <= positions:
         raise RequestError(f"The context must be from 1 to {positions:,} tokens, which is all that this model holds.")
-    longest = longest_context(ledger, positions)
+    extra = step_bytes(blueprint.network, prepared.diffusion.canvas) if prepared and prepared.diffusion else 0
+    longest = longest_context(ledger, positions, extra)
     usual = settings().getint("gates", "decode_prompt_tokens") if machine else USUAL_CONTEXT
     context = context or max(1, min(usual, longest))
-    rows = pass_rows(ledger, context, context)
-    memory, speed = _memory(ledger, context, longest, rows), None
+    rows = pass_rows(ledger, context, context, extra)
+    memory, speed = _memory(ledger, context, longest, rows, extra), None
     if memory["fits"]:
         unwritten = described or twin == "sparse"
         rates = machine.rates if machine else measure_target_rates() if unwritten else measure_rates(store)
-        speed = _speed(blueprint, store, rates, memory, rows, bound=machine is not None)
+        known = store, rates, memory, rows, machine is not None
+        speed = _canvas_speed(prepared, *known) if prepared and prepared.diffusion else _speed(blueprint, *known)
     name = str(source) if described else hub_origin(folder)[0] or str(folder)
     disk, where = _disk(blueprint, described, machine is not None), machine.name if machine else "this machine"
-    return Plan(name, where, blueprint.layout.mode, described, twin, disk, memory, speed, _refusal(ledger, context))
+    refusal = _refusal(ledger, context, extra)
+    return Plan(name, where, blueprint.layout.mode, described, twin, disk, memory, speed, refusal)

@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..api.model import Prepared
+from ..api.prepared import Prepared
 from ..base import host
 from ..base.errors import FirewingError
 from .runs import prompt_of_length
