@@ -64,7 +64,7 @@ def test_drafts_pass_about_as_often_as_in_training(model, draft, name):
     windows = []
     for animal in range(3):
         options = dict(temperature=0, max_tokens=100)
-        reply = model.generate(question(animal), draft=draft, draft_tokens=3, observer=windows.append, **options)
+        reply = model.generate(question(animal), draft=draft, draft_tokens=7, observer=windows.append, **options)
         assert reply.token_ids == model.generate(question(animal), draft="none", **options).token_ids
         assert reply.stats.accepted_drafts > 0
     drafted = [window for window in windows if len(window.tokens) > 1]

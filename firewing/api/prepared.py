@@ -39,7 +39,7 @@ class Checked(NamedTuple):
 def describe_context(prompt: int, answer: int) -> str:
     return f"a prompt of {prompt:,} tokens" + (f" with up to {answer:,} more" if answer > 1 else "")
 
-# %% ../../nbs/51i_prepared.ipynb #1b8addd8
+# %% ../../nbs/51i_prepared.ipynb #2728c59b
 class Prepared:
     """A checkpoint that has been found and checked, but not read."""
 
@@ -105,6 +105,10 @@ class Prepared:
         """Whether a prompt ends inside a thinking block; None if there is no tokenizer to tell."""
         tokenizer = self.prompter.tokenizer
         return tokenizer.decode(ids[-16:], True).rstrip().endswith("<think>") if tokenizer else None
+
+    def require_token_by_token(self, what: str) -> None:
+        if self.diffusion:
+            raise RequestError(f"{what} is for models that write token by token, and this is a diffusion model.")
 
     def check_length(self, prompt: int, answer: int) -> None:
         """Refuse a context that the model has no positions for."""

@@ -120,7 +120,7 @@ def _samples(probe: Probe) -> list[dict[str, Any]]:
     rungs = [rung for rung in LADDER if rung.in_layers == (probe.index is not None)]
     return [sample for rung in rungs for sample in _sample(rung.name, probe.index, rung.pairs(probe))]
 
-# %% ../../nbs/06_check.ipynb #b597f368
+# %% ../../nbs/06_check.ipynb #cbb10ecb
 RUNGS = [*(rung.name for rung in LADDER), *VISION_RUNGS]
 TOWER_BYTES = 400_000_000  # two blocks and the merger in float32, at the target's width
 
@@ -130,8 +130,7 @@ def climb(
 ) -> list[dict[str, Any]]:
     """One sample for each rung in each sampled layer, from the lowest rung up."""
     blueprint, count = prepared.blueprint, len(prepared.blueprint.network.layers)
-    if prepared.diffusion:
-        raise RequestError("check is for models that write token by token, and this is a diffusion model.")
+    prepared.require_token_by_token("check")
     if not all(0 <= index < count for index in layers):
         raise RequestError(f"This model's layers are numbered from 0 to {count - 1}.")
     layers = sorted(set(layers)) or sampled_layers(blueprint)

@@ -70,7 +70,7 @@ def _sample(model: Model, case: Mapping[str, Any]) -> dict[str, Any]:
         sample |= {key: is_right(model._prepared, case, ids) for key, ids in texts.items()}
     return sample
 
-# %% ../../nbs/09d_scoring.ipynb #4f4e158f
+# %% ../../nbs/09d_scoring.ipynb #69916626
 @contextmanager
 def _naming(case: Mapping[str, Any]) -> Iterator[None]:
     try:
@@ -81,6 +81,7 @@ def _naming(case: Mapping[str, Any]) -> Iterator[None]:
 
 def checked_case(prepared: Prepared, case: Mapping[str, Any]) -> Completion:
     """A case's completion, if nothing that can be told without weights stops it from being scored."""
+    prepared.require_token_by_token("score")
     with _naming(case):
         completion = read_completion(case, prepared.prompter.tokenizer, prepared.prompter.vocabulary)
         prepared.check_length(len(prompt_ids(prepared.prompter, case["request"])), len(completion.ids) - 1)

@@ -6,6 +6,7 @@ namespace firewing {
 namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
+namespace bf16dot { extern const Kernels kernels; }
 namespace neon { extern const Kernels kernels; }
 
 const std::vector<const Kernels*>& supported_kernels() {
@@ -20,6 +21,9 @@ const std::vector<const Kernels*>& supported_kernels() {
     sets.push_back(&neon::kernels);
 #endif
     sets.push_back(&portable::kernels);
+#if defined(__x86_64__)
+    if (sets.front() == &avx512::kernels && __builtin_cpu_supports("avx512bf16")) sets.push_back(&bf16dot::kernels);
+#endif
     return sets;
   }();
   return found;

@@ -24,6 +24,9 @@ namespace {
 #include "formats.h"
 #include "rowwise.h"
 #include "streaming.h"
+#if defined(FIREWING_BF16DOT)
+#include "dots.h"
+#endif
 #include "matmul.h"
 #include "attention.h"
 #include "recurrent.h"

@@ -1,7 +1,7 @@
 // The CPU kernels as plain functions on memory. Nothing here knows of MLX or Python.
 //
 // One rule holds for all of them: the operations that produce a row, and their order, depend on that
-// row alone. Batch size, tiling, threads and a lossless change of weight format never move a bit.
+// row alone. Batch size, tiling, threads and a lossless change of weight format never move a bit (but see dots.h).
 #pragma once
 
 #include <cstddef>
@@ -73,7 +73,7 @@ struct Kernels {
   void (*combine_rows)(const float* x, Index rows, const Matrix& w, float* out);
 };
 
-// The instruction sets this processor runs, fastest first.
+// The instruction sets this processor runs, fastest first. bf16dot, which rounds its inputs, comes after all others.
 const std::vector<const Kernels*>& supported_kernels();
 
 }  // namespace firewing

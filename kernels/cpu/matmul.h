@@ -14,11 +14,17 @@ INLINE void split_row(Index cols, float* out, const Value& value) {
     const Vec a = value(col), b = col + kLanes < cols ? value(col + kLanes) : Vec{};
     store(out + col, evens(a, b));
     store(out + col + kLanes, odds(a, b));
+#if defined(FIREWING_BF16DOT)
+    store_rounded(out, cols, col, a, b);
+#endif
   }
 }
 
 template <Index kWeights, Index kInputs, class Rows>
 void multiply_tile(const Rows rows, Index row, const Product& product, Index input, Index column, Lookahead lookahead) {
+#if defined(FIREWING_BF16DOT)
+  if constexpr (std::is_same_v<Rows, Bf16Rows>) return dot_tile<kWeights, kInputs>(rows, row, product, input, column, lookahead);
+#endif
   const Index stride = split_stride(product.w->cols), steps = (product.w->cols + kStep - 1) / kStep;
   const float* inputs = product.inputs + input * stride;
   Vec totals[kInputs][(kWeights + 3) / 4 * 4] = {};
@@ -34,11 +40,7 @@ void multiply_tile(const Rows rows, Index row, const Product& product, Index inp
       if constexpr (kInputs > 2) asm volatile("" ::: "memory");  // no register is free to carry weights between halves
     }
   }
-  UNROLL for (Index i = 0; i < kInputs; ++i)
-    UNROLL for (Index r = 0; r < kWeights; r += 4) {
-      const Four four = sums(totals[i][r], totals[i][r + 1], totals[i][r + 2], totals[i][r + 3]);
-      std::memcpy(product.result(input + i) + column + r, &four, 4 * std::min<Index>(4, kWeights - r));
-    }
+  store_totals<kWeights>(totals, product, input, column);
 }
 
 // A tile of weight rows against inputs [input, count), in tiles of kInputs and then of fewer.
@@ -86,7 +88,8 @@ inline void multiply_all(const std::vector<Product>& products) {
   std::vector<Task> tasks;
   for (const Product& whole : products) {
     const Matrix& w = *whole.w;
-    const Index stride = split_stride(w.cols), blocks = (whole.count * stride * 4 + kBlockBytes - 1) / kBlockBytes;
+    const Index stride = split_stride(w.cols), read = kRoundsInputs ? 2 * w.cols : 4 * stride;
+    const Index blocks = (whole.count * read + kBlockBytes - 1) / kBlockBytes;
     const Index block = round_up((whole.count + blocks - 1) / blocks, kTileInputs);
     const Index pieces = (w.rows * w.cols + kTaskWeights - 1) / kTaskWeights;
     const Index span = round_up((w.rows + pieces - 1) / pieces, whole.count > kStreamInputs ? kTileWeights : kStreamRows);

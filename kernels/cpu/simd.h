@@ -10,6 +10,12 @@ constexpr Index kLanes = 4, kTileWeights = 6, kTileInputs = 4, kStrip = 4;
 constexpr Index kLanes = 4, kTileWeights = 4, kTileInputs = 2, kStrip = 2;
 #endif
 
+#if defined(FIREWING_BF16DOT)
+constexpr bool kRoundsInputs = true;
+#else
+constexpr bool kRoundsInputs = false;
+#endif
+
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 

@@ -6,7 +6,7 @@
 constexpr Index kStreamRows = 4, kStreamInputs = kTileInputs, kRun = kLosslessBlock, kRunSteps = kRun / kStep;
 
 // One cache line is added so that neighbouring rows do not fall into the same cache sets.
-inline Index split_stride(Index cols) { return round_up(cols, kStep) + 16; }
+inline Index split_stride(Index cols) { return round_up(cols, kStep) * (2 + kRoundsInputs) / 2 + 16; }
 
 // Split inputs [count] times one matrix. Input i's result goes to out + (targets ? targets[i] : i) * w->rows.
 struct Product {
@@ -17,6 +17,16 @@ struct Product {
   const int32_t* targets = nullptr;
   float* result(Index i) const { return out + (targets ? targets[i] : i) * w->rows; }
 };
+
+// Sums each of a tile's accumulators across its lanes.
+template <Index kWeights, Index kInputs, Index kPadded>
+INLINE void store_totals(const Vec (&totals)[kInputs][kPadded], const Product& product, Index input, Index column) {
+  UNROLL for (Index i = 0; i < kInputs; ++i)
+    UNROLL for (Index r = 0; r < kWeights; r += 4) {
+      const Four four = sums(totals[i][r], totals[i][r + 1], totals[i][r + 2], totals[i][r + 3]);
+      std::memcpy(product.result(input + i) + column + r, &four, 4 * std::min<Index>(4, kWeights - r));
+    }
+}
 
 // A stream is told to `start` four rows, and then gives each `run` of them to use(row, step, even weights, odd weights).
 struct Bf16Stream {
