@@ -291,6 +291,7 @@ NB_MODULE(cpu, m) {
   m.def("select_keys", select_keys);
   m.def("causal_conv", causal_conv);
   m.def("gated_delta", gated_delta);
+  m.def("kernel_seconds", [] { return time_in_kernels.count(); });
   m.def("instruction_sets", instruction_sets);
   m.def("use_instruction_set", use_instruction_set);
   m.def("set_threads", set_thread_count, nb::call_guard<nb::gil_scoped_release>());

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <chrono>
+
 #include "operands.h"
 
 namespace firewing {
@@ -15,6 +17,9 @@ struct Buffers {
   template <class T = float>
   T* out(size_t i = 0) const { return const_cast<T*>(outputs[i].data<T>()); }
 };
+
+// The rest of a thread's time goes to Python, to MLX's graph and to waiting.
+inline thread_local std::chrono::duration<double> time_in_kernels{};
 
 struct Result {
   mx::Shape shape;
@@ -31,7 +36,9 @@ std::vector<mx::array> call_for(std::initializer_list<Result> results, std::vect
     allocate(output);
     output.set_status(mx::array::available);
   }
+  const auto start = std::chrono::steady_clock::now();
   if (std::ranges::all_of(buffers.outputs, &mx::array::size)) body(buffers);
+  time_in_kernels += std::chrono::steady_clock::now() - start;
   return std::move(buffers.outputs);
 }
 
