@@ -64,7 +64,7 @@ def mix(parts: Sequence[mx.array], order: mx.array, weights: mx.array) -> mx.arr
         return kernels.mix(parts, order, weights)
     return (mx.concatenate(list(parts))[order] * weights[..., None]).sum(axis=1)
 
-# %% ../../nbs/11d_mixture.ipynb #176ab010
+# %% ../../nbs/11d_mixture.ipynb #93ff6a9f
 @lru_cache(maxsize=8)
 def every_pair(rows: int, count: int) -> tuple[mx.array, mx.array]:
     """For `count` pairs to a row: each pair's row, and its position. Both are [rows, count]."""
@@ -72,7 +72,12 @@ def every_pair(rows: int, count: int) -> tuple[mx.array, mx.array]:
     return mx.array(positions // count), mx.array(positions)
 
 
+@lru_cache(maxsize=8)
+def _even_shares(rows: int, count: int) -> mx.array:
+    return mx.array(np.full((rows, count), 1 / count, np.float32))
+
+
 def middle_mean(x: mx.array) -> mx.array:
     """The mean of x [rows, count, width] over its middle axis."""
     rows, count, width = x.shape
-    return mix([x.reshape(-1, width)], every_pair(rows, count)[1], mx.full((rows, count), 1 / count))
+    return mix([x.reshape(-1, width)], every_pair(rows, count)[1], _even_shares(rows, count))

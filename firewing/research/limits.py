@@ -43,7 +43,7 @@ def lru_misses(routes: np.ndarray, slots: int, warming: int) -> int:
     missed = [round(some.size * (1 - lru_hits(some, slots))) for some in (routes, routes[:warming])]
     return missed[0] - missed[1]
 
-# %% ../../nbs/36c_limits.ipynb #277893a7
+# %% ../../nbs/36c_limits.ipynb #4783dcd9
 def timed_tokens(
     prepared: Prepared, budget: int | None, prompts: list[Any], tokens: int, share: int | None = None
 ) -> Iterator[dict[str, Any]]:
@@ -58,8 +58,9 @@ def timed_tokens(
             prompt = prompt_of_length(prepared.prompter, prompt) if isinstance(prompt, int) else prompt
             times, pieces = zip(*((read(), piece) for piece in model.stream(prompt, **options)), strict=True)
             whole, kernels, waiting = ((times[-1] - times[0]) / tokens).tolist()
-            slots, reply = -(-engine.cache.capacity // store.layers), pieces[-1].reply
-            misses = sum(lru_misses(np.concatenate(it), slots, len(reply.prompt_ids)) for it in routes.values())
+            (slots, odd), reply = divmod(engine.cache.capacity, store.layers), pieces[-1].reply
+            shares = {layer: slots + (layer < odd) for layer in routes}
+            misses = sum(lru_misses(np.concatenate(routes[n]), shares[n], len(reply.prompt_ids)) for n in routes)
             yield asdict(reply.stats) | {
                 "mode": reply.mode,
                 "context": len(reply.prompt_ids),

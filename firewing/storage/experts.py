@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['QUEUED_ROWS', 'StreamedExperts']
 
-# %% ../../nbs/30_storage.ipynb #894a768c
+# %% ../../nbs/30_storage.ipynb #1555a524
+from collections import defaultdict
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -13,7 +14,7 @@ from ..ops.backend import tuned
 from ..ops.mixture import Bank, every_pair, expert_mlp, mix
 from .cache import ExpertCache
 
-# %% ../../nbs/30_storage.ipynb #10433764
+# %% ../../nbs/30_storage.ipynb #0e83cbea
 QUEUED_ROWS = 16
 
 
@@ -37,7 +38,7 @@ class StreamedExperts:
         if on_gpu and meanwhile is not None:
             mx.async_eval(indices, guess)  # apart, so that the wait ends with the router
             mx.async_eval(meanwhile)
-        if on_gpu or not bank:
+        if on_gpu:
             mx.eval(indices, guess)
         if cache.observer:
             cache.observer(self.layer, np.array(indices))
@@ -48,15 +49,14 @@ class StreamedExperts:
         return mix(*self._in_waves(x, np.array(indices), None if guess is None else np.array(guess)), weights)
 
     def _in_waves(self, x: mx.array, indices: np.ndarray, guess: np.ndarray | None) -> tuple[list[mx.array], mx.array]:
-        results, order, done = [], np.empty(indices.size, np.int32), 0
-        run = mx.eval if tuned() or len(indices) > QUEUED_ROWS else self.cache.queue
+        results, done, pairs_of, top = [], list[int](), defaultdict(list), indices.shape[1]
+        for pair, expert in enumerate(indices.ravel().tolist()):
+            pairs_of[expert].append(pair)
         for wave in self.cache.visit(self.layer, indices, guess):
-            place_in_wave = np.full(self.cache.store.experts, -1, np.int32)
-            place_in_wave[list(wave)] = range(len(wave))
-            chosen = place_in_wave[indices.ravel()]
-            pairs = np.flatnonzero(chosen >= 0)
-            rows = mx.array(pairs // indices.shape[1], mx.int32)
-            results.append(expert_mlp(x, Bank(list(wave.values())), rows, mx.array(chosen[pairs]), self.activation))
-            run(results[-1])  # or else the wave's slots could be refilled before it is computed
-            order[pairs] = range(done, done := done + len(pairs))
-        return results, mx.array(order.reshape(indices.shape))
+            done += (pairs := [pair for expert in wave for pair in pairs_of[expert]])
+            rows = mx.array([pair // top for pair in pairs])
+            chosen = mx.array([place for place, expert in enumerate(wave) for _ in pairs_of[expert]])
+            results.append(expert_mlp(x, Bank(list(wave.values())), rows, chosen, self.activation))
+            if not tuned():  # or else the wave's slots could be refilled before it is computed
+                (mx.eval if len(indices) > QUEUED_ROWS else self.cache.queue)(results[-1])
+        return results, mx.array(sorted(range(len(done)), key=done.__getitem__)).reshape(indices.shape)

@@ -22,7 +22,7 @@ def layer_shares(slots: int, layers: int, experts: int, top: int) -> list[int]:
     each, odd = divmod(max(0, slots - passing_slots(top)), layers)
     return [each + (layer >= layers - odd) for layer in range(layers)]
 
-# %% ../../nbs/33a_policy.ipynb #1bea6beb
+# %% ../../nbs/33a_policy.ipynb #59ad83de
 DECAY = 0.95
 
 
@@ -35,6 +35,10 @@ class Popularity:
     def record(self, indices: np.ndarray) -> None:
         """Count the experts [rows, top] of some tokens, oldest first."""
         rows, top = indices.shape
+        if rows == 1:  # decoding, where the sum below would cost a tenth of the layer's Python
+            self.scores = self.scores * self.decay
+            self.scores[indices[0]] += 1
+            return
         freshness = (self.decay ** np.arange(rows - 1, -1, -1)).repeat(top)
         self.scores = self.scores * self.decay**rows + np.bincount(indices.ravel(), freshness, len(self.scores))
 

@@ -12,7 +12,7 @@ from .config import QwenConfig
 from ..state import Memories, Recurrence, Rows
 from ...ops.rowwise import activate, l2_norm
 
-# %% ../../../nbs/14c_deltanet.ipynb #524bae75
+# %% ../../../nbs/14c_deltanet.ipynb #cccedffe
 class DeltaNet(nn.Module):
     def __init__(self, c: QwenConfig) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class DeltaNet(nn.Module):
         q, k = (l2_norm(a.reshape(len(x), -1, c.linear_key_head_dim), 1e-6) for a in (q, k))
         q, v = q * c.linear_key_head_dim**-0.5, v.reshape(len(x), -1, c.linear_value_head_dim)
         step = activate(self.in_proj_a(x) + self.dt_bias, "softplus")
-        decay, beta = activate(step * -activate(self.A_log, "exp"), "exp"), activate(self.in_proj_b(x), "sigmoid")
+        decay, beta = activate(step * activate(self.A_log, "exp") * -1.0, "exp"), activate(self.in_proj_b(x), "sigmoid")
         answers = memories["matrices"].run(q, k, v, decay, beta, tentative=rows.tentative)
         normed = self.norm(answers).reshape(len(x), -1)
         return self.out_proj(activate(self.in_proj_z(x), c.output_gate_type, times=normed))
