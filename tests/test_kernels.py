@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from firewing.base.host import ON_MAC, core_count
 from firewing.ops.attention import listed_attention, select_keys, span_attention
-from firewing.ops.backend import extension, forms, using
+from firewing.ops.backend import ROUNDING, extension, forms, using
 from firewing.ops.matrix import linear, matrix_of, matrix_rows
 from firewing.ops.mixture import Bank, Expert, expert_mlp, route
 from firewing.ops.recurrent import causal_conv, gated_delta
@@ -204,3 +204,31 @@ def test_running_without_the_extension_warns():
     arguments = ["generate", "Hello", "--model", "fixtures/granite-small", "--max-tokens", "2"]
     result = subprocess.run([sys.executable, "-c", script, *arguments], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0 and "Warning: Firewing's CPU kernels are not available" in result.stderr
+
+
+@pytest.mark.skipif(ROUNDING not in forms(opt_in=True), reason="needs AVX-512 BF16")
+@pytest.mark.parametrize("cols", [64, 96, 1024])
+def test_the_opt_in_rounds_the_inputs_of_many_rows_and_nothing_else(cols):
+    random = np.random.default_rng(0)
+    x, values = (mx.array(random.normal(size=(rows, cols))) for rows in (11, 29))
+    weight = matrix_of(values.astype(mx.bfloat16))
+    exact, rounded = linear(x, weight), linear(x.astype(mx.bfloat16).astype(mx.float32), weight)
+    with using(ROUNDING):
+        assert mx.allclose(linear(x, weight), rounded, atol=1e-4) and not mx.allclose(exact, rounded, atol=1e-3)
+        assert mx.array_equal(linear(x[:1], weight)[:, :28], exact[:1, :28])
+    assert ROUNDING not in forms()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_light_operations_finished_by_a_kernel_equal_mlxs_own(seed):
+    random = np.random.default_rng(seed)
+
+    def graph(a, b):
+        log = a * 1
+        log[:, 1:3] = (a.swapaxes(0, 1)[:2] / 3).swapaxes(0, 1) - b[:, :2]
+        parts = mx.split(mx.concatenate([log, 2 * b + a[:1]], axis=1)[::-1, ::2], 2, axis=-1)
+        return (parts[1] * parts[0][..., None, 0]).swapaxes(0, 2).reshape(2, -1)
+
+    a, b = (mx.array(random.normal(size=(3, 4, 8))) for _ in range(2))
+    mx.eval(expected := graph(a, b))
+    assert mx.array_equal(activate(graph(a, b), "tanh"), activate(expected, "tanh"))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..api.model import Prepared
+from ..api.prepared import Prepared
 from ..base.errors import FirewingError
 from ..base.host import peak_footprint
 from ..base.sizes import parse_size

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['NO_DRAFTING', 'draw_up_ledger', 'Drafting', 'Kept', 'Engine']
 
-# %% ../../nbs/15d_engine.ipynb #65d4e7f2
+# %% ../../nbs/15d_engine.ipynb #87965916
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -20,7 +20,7 @@ from ..models.decoder import Advance, Weight
 from ..models.qwen.attention import SparseAttention
 from ..models.spill import Overflow
 from ..models.state import State
-from ..ops.backend import tuned
+from ..ops.backend import tuned, wire_memory
 from ..storage.cache import ExpertCache, ExpertStore
 from ..storage.pages import PageFile
 from ..storage.policy import LEAST_SLOTS
@@ -68,7 +68,7 @@ class Kept(Protocol):
 
     def trim(self, limit: int) -> None: ...
 
-# %% ../../nbs/15d_engine.ipynb #df7c1bba
+# %% ../../nbs/15d_engine.ipynb #d1519805
 class Engine:
     """A network, its experts and its budget."""
 
@@ -78,6 +78,7 @@ class Engine:
         self.ledger = self._loaded_ledger = draw_up_ledger(blueprint, store, budget)
         require_room(self.ledger, Work(), "this model")
         mx.set_cache_limit(self.ledger.buffer_cache)
+        wire_memory(self.ledger.budget)
         self.cache, self.pages = ExpertCache(store, Reader()), PageFile()
         self.viewing: Viewing | None = None  # the media of the request that was admitted last
         for module in self.network.modules():

@@ -23,7 +23,8 @@ INLINE void split_row(Index cols, float* out, const Value& value) {
 template <Index kWeights, Index kInputs, class Rows>
 void multiply_tile(const Rows rows, Index row, const Product& product, Index input, Index column, Lookahead lookahead) {
 #if defined(FIREWING_BF16DOT)
-  if constexpr (std::is_same_v<Rows, Bf16Rows>) return dot_tile<kWeights, kInputs>(rows, row, product, input, column, lookahead);
+  if constexpr (std::is_same_v<Rows, Bf16Rows>)
+    if (product.count > kStreamInputs) return dot_tile<kWeights, kInputs>(rows, row, product, input, column, lookahead);
 #endif
   const Index stride = split_stride(product.w->cols), steps = (product.w->cols + kStep - 1) / kStep;
   const float* inputs = product.inputs + input * stride;

@@ -124,7 +124,7 @@ void stream_rows(const Product& product, Index begin, Index end) {
     if (product.count < kInputs) return stream_rows<Stream, kInputs - 1>(product, begin, end);
   Stream stream(*product.w, begin, end);
   const Index runs = product.w->cols / kRun, stride = runs * Stream::kRunBytes, apart = split_stride(product.w->cols);
-  const uint8_t* ahead = stream.data + begin * stride + std::max<Index>(kStreamRows * stride, 4096);
+  const uint8_t* ahead = stream.data + begin * stride + std::max<Index>(kStreamRows * stride, 4096) + 4096;
   for (Index first = begin; first < end; first += kStreamRows) {
     Vec totals[kInputs][kStreamRows] = {};
     const uint8_t* from = stream.data + first * stride;

@@ -1,0 +1,28 @@
+name: tests
+on:
+  push:
+    branches: [main]
+  pull_request:
+permissions:
+  contents: read
+jobs:
+  linux:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: .ci/run
+  apple-silicon:
+    # Bit-identity is promised on the CPU only, so this runs the tests that hold a Mac to a tolerance.
+    runs-on: macos-15
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: ./test tests/test_metal.py tests/test_lock.py tests/test_plan.py tests/test_bad_input.py
+      - run: .venv/bin/firewing generate "Explain how an SSD works." --memory 1GB --max-tokens 32
