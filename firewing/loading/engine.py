@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['NO_DRAFTING', 'draw_up_ledger', 'Drafting', 'Kept', 'Engine']
 
-# %% ../../nbs/15d_engine.ipynb #87965916
+# %% ../../nbs/15d_engine.ipynb #7767bbf5
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -17,6 +17,7 @@ from .blueprint import Blueprint
 from .ledger import Ledger, Work, longest_context, pass_rows, require_room
 from .viewing import Viewing
 from ..models.decoder import Advance, Weight
+from ..models.parts import needs
 from ..models.qwen.attention import SparseAttention
 from ..models.spill import Overflow
 from ..models.state import State
@@ -68,11 +69,13 @@ class Kept(Protocol):
 
     def trim(self, limit: int) -> None: ...
 
-# %% ../../nbs/15d_engine.ipynb #d1519805
+# %% ../../nbs/15d_engine.ipynb #79c96a65
 class Engine:
     """A network, its experts and its budget."""
 
     def __init__(self, blueprint: Blueprint, budget: int | None = None, progress: Progress = no_progress) -> None:
+        if next(needs(blueprint.network), None) is None:  # an earlier engine has tied it to its own cache
+            blueprint = Blueprint(blueprint.catalog, norms=blueprint.norms)
         store = blueprint.expert_store()
         self.blueprint, self.network, self.mode = blueprint, blueprint.network, blueprint.layout.mode
         self.ledger = self._loaded_ledger = draw_up_ledger(blueprint, store, budget)
