@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['clocks', 'lru_misses', 'timed_tokens']
 
-# %% ../../nbs/36c_limits.ipynb #393ac1f2
+# %% ../../nbs/36c_limits.ipynb #14349851
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -17,25 +17,32 @@ import numpy as np
 
 from ..api.model import Model
 from ..api.prepared import Prepared
+from ..models import decoder
 from ..ops.backend import tuned
 from .locality import lru_hits
 from .runs import prompt_of_length
 
-# %% ../../nbs/36c_limits.ipynb #e51da5ab
+# %% ../../nbs/36c_limits.ipynb #07ceb1d2
 @contextmanager
 def clocks() -> Iterator[Callable[[], np.ndarray]]:
-    """A function that reads the seconds in all, in kernels, and spent waiting for reads."""
-    waited, result = [0.0], Future.result
+    """A function that reads the seconds in all, in kernels and waiting for reads; then the same within layers."""
+    waited, in_layers, result, run_layer = np.zeros(1), np.zeros(3), Future.result, decoder.run_layer
 
-    def timed(future: Future[Any], timeout: float | None = None) -> Any:
-        start = time.perf_counter()
-        try:
-            return result(future, timeout)
-        finally:
-            waited[0] += time.perf_counter() - start
+    def read() -> np.ndarray:
+        return np.array([time.perf_counter(), tuned().kernel_seconds() if tuned() else 0, waited[0]])
 
-    with patch.object(Future, "result", timed):
-        yield lambda: np.array([time.perf_counter(), tuned().kernel_seconds() if tuned() else 0, waited[0]])
+    def timed_wait(future: Future[Any], timeout: float | None = None) -> Any:
+        start, value = time.perf_counter(), result(future, timeout)
+        waited[0] += time.perf_counter() - start
+        return value
+
+    def timed_layer(*arguments: Any) -> None:
+        before = read()
+        run_layer(*arguments)
+        in_layers[:] += read() - before
+
+    with patch.object(Future, "result", timed_wait), patch.object(decoder, "run_layer", timed_layer):
+        yield lambda: np.array([read(), in_layers])
 
 
 def lru_misses(routes: np.ndarray, slots: int, warming: int) -> int:
@@ -43,28 +50,29 @@ def lru_misses(routes: np.ndarray, slots: int, warming: int) -> int:
     missed = [round(some.size * (1 - lru_hits(some, slots))) for some in (routes, routes[:warming])]
     return missed[0] - missed[1]
 
-# %% ../../nbs/36c_limits.ipynb #4783dcd9
+# %% ../../nbs/36c_limits.ipynb #e6781307
 def timed_tokens(
-    prepared: Prepared, budget: int | None, prompts: list[Any], tokens: int, share: int | None = None
+    prepared: Prepared, budget: int | None, prompts: list[Any], tokens: int, share: int | None = None, **options: Any
 ) -> Iterator[dict[str, Any]]:
     """For each prompt, or length of one, what a decoded token takes. `share` limits the slots of a layer."""
     with Model(prepared, budget) as model, clocks() as read:
         engine, store, routes = model._engine, model._engine.cache.store, defaultdict(list)
         engine.slot_limit = share * store.layers if share else engine.slot_limit
         engine.cache.observer = lambda layer, indices: routes[layer].append(indices)
-        options = dict(max_tokens=tokens + 1, temperature=0, ignore_eos=True, draft="none", reuse_prefix=False)
+        options = dict(max_tokens=tokens + 1, temperature=0, ignore_eos=True, draft="none") | options
         for prompt in prompts:
             routes.clear()
-            prompt = prompt_of_length(prepared.prompter, prompt) if isinstance(prompt, int) else prompt
+            prompt = prompt_of_length(prepared.prompter, prompt, run=prompt) if isinstance(prompt, int) else prompt
             times, pieces = zip(*((read(), piece) for piece in model.stream(prompt, **options)), strict=True)
-            whole, kernels, waiting = ((times[-1] - times[0]) / tokens).tolist()
+            (whole, kernels, waiting), layers = ((times[-1] - times[0]) / tokens).tolist()
             (slots, odd), reply = divmod(engine.cache.capacity, store.layers), pieces[-1].reply
             shares = {layer: slots + (layer < odd) for layer in routes}
-            misses = sum(lru_misses(np.concatenate(routes[n]), shares[n], len(reply.prompt_ids)) for n in routes)
+            warming = len(reply.prompt_ids) - reply.stats.cached_prompt_tokens
+            misses = sum(lru_misses(np.concatenate(routes[n]), shares[n], warming) for n in routes)
             yield asdict(reply.stats) | {
                 "mode": reply.mode,
                 "context": len(reply.prompt_ids),
-                "layers": store.layers,
+                "python_seconds_a_layer": (layers[0] - layers[1] - layers[2]) / store.layers,
                 "slots_a_layer": engine.cache.capacity / store.layers,
                 "lru_bytes": misses * store.slot_bytes / tokens * (slots < store.experts),
                 "multiplied_bytes": prepared.blueprint.dense_bytes + store.layers * store.top * store.slot_bytes,

@@ -46,7 +46,7 @@ def _seconds(work: Callable[[], Any], repeats: int = 5) -> float:
         times.append(time.perf_counter() - start)
     return median(times)
 
-# %% ../../nbs/05a_rates.ipynb #e0c6146e
+# %% ../../nbs/05a_rates.ipynb #6dd90393
 SAMPLE_BYTES = 200_000_000
 
 
@@ -57,13 +57,13 @@ def _read_sample(store: ExpertStore) -> tuple[float, list[list[Expert]]]:
 
     def read() -> None:
         records.clear()
+        arrivals = []
         for group in slots:
             layer, experts = int(random.integers(store.layers)), random.permutation(store.experts)[: store.top]
-            records.append(
-                chosen := [(store.record(layer, int(n)), slot) for n, slot in zip(experts, group, strict=True)]
-            )
-            for arrival in [arrival for record, slot in chosen for arrival in record.fill(reader, slot)]:
-                arrival.result()
+            records.append([(store.record(layer, int(n)), slot) for n, slot in zip(experts, group, strict=True)])
+            arrivals += [arrival for record, slot in records[-1] for arrival in record.fill(reader, slot)]
+        for arrival in arrivals:
+            arrival.result()
 
     with closing(Reader()) as reader:
         seconds = _seconds(read, repeats=3)
