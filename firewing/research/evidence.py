@@ -140,7 +140,7 @@ def save_evidence(record: Evidence, folder: Path | None = None) -> Path:
         os.close(guard)
     return folder / f"{sha}.json"
 
-# %% ../../nbs/07b_evidence.ipynb #482de3a1
+# %% ../../nbs/07b_evidence.ipynb #4ac23ea6
 def read_record(path: Path) -> Evidence:
     """The record in a file, if its bytes still have the SHA-256 that names it."""
     try:
@@ -186,6 +186,7 @@ def recorded(experiment: str, model: str | None = None) -> list[Evidence]:
     """For a notebook to draw: an experiment's records, on every model or on one. Says so if there is none."""
     folder, start = evidence_folder(), f"{experiment} on "
     found = [_indexed(folder, title, sha) for title, sha in read_index(folder).items() if title.startswith(start)]
+    found = [it for it in found if it.experiment == experiment]  # another's name may go on with " on "
     if not (found := [it for it in found if not it.failure and model in (None, it.model["name"])]):
         print(f"No run of {experiment} is recorded.")
     return found
