@@ -103,18 +103,16 @@ class Matrix:
 def _dequantize(codes: mx.array, scales: mx.array, biases: mx.array, e: Encoding) -> mx.array:
     return mx.dequantize(codes, scales.astype(mx.float32), biases.astype(mx.float32), e.group, e.bits)
 
-# %% ../../nbs/11b_matrix.ipynb #73899d6d
+# %% ../../nbs/11b_matrix.ipynb #250cee08
 def matrix_from_parts(encoding: Encoding, *parts: mx.array | np.ndarray) -> Matrix:
     """A matrix holding a copy of its format's parts."""
     pieces, offsets = [], [0]
-    with mx.stream(mx.cpu):  # rows of a table come this way in the middle of a pass, and must not wait for the GPU
-        for part in parts:
-            raw = mx.array(part).reshape(-1).view(mx.uint8)
-            pieces += [raw, mx.zeros(SLACK_BYTES + -raw.size % 64, mx.uint8)]
-            offsets.append(offsets[-1] + raw.size + pieces[-1].size)
-        buffer = mx.concatenate(pieces)
-    mx.eval(buffer)
-    return Matrix(buffer, encoding, tuple(offsets[:-1]))
+    for part in parts:  # in NumPy, since rows of a table come this way in the middle of a pass
+        raw = np.asarray(part.reshape(-1).view(mx.uint8) if isinstance(part, mx.array) else part)
+        raw = np.ascontiguousarray(raw, np.float32 if raw.dtype == np.float64 else None)
+        pieces += [raw.reshape(-1).view(np.uint8), np.zeros(SLACK_BYTES + -raw.nbytes % 64, np.uint8)]
+        offsets.append(offsets[-1] + raw.nbytes + pieces[-1].size)
+    return Matrix(mx.array(np.concatenate(pieces)), encoding, tuple(offsets[:-1]))
 
 
 def matrix_of(values: mx.array) -> Matrix:

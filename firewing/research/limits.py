@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['clocks', 'lru_misses', 'timed_tokens']
 
-# %% ../../nbs/36c_limits.ipynb #14349851
+# %% ../../nbs/36c_limits.ipynb #cf4093f4
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -21,27 +21,36 @@ from ..models import decoder
 from ..ops.backend import tuned
 from .locality import lru_hits
 from .runs import prompt_of_length
+from ..storage.reader import QueuedRead
 
-# %% ../../nbs/36c_limits.ipynb #07ceb1d2
+# %% ../../nbs/36c_limits.ipynb #b03cce66
 @contextmanager
 def clocks() -> Iterator[Callable[[], np.ndarray]]:
     """A function that reads the seconds in all, in kernels and waiting for reads; then the same within layers."""
-    waited, in_layers, result, run_layer = np.zeros(1), np.zeros(3), Future.result, decoder.run_layer
+    waited, in_layers, run_layer = [0.0], [0.0] * 3, decoder.run_layer
+    kernel_seconds = tuned().kernel_seconds if tuned() else float
 
-    def read() -> np.ndarray:
-        return np.array([time.perf_counter(), tuned().kernel_seconds() if tuned() else 0, waited[0]])
+    def read() -> tuple[float, float, float]:
+        return time.perf_counter(), kernel_seconds(), waited[0]
 
-    def timed_wait(future: Future[Any], timeout: float | None = None) -> Any:
-        start, value = time.perf_counter(), result(future, timeout)
-        waited[0] += time.perf_counter() - start
-        return value
+    def timed(wait: Callable[..., Any]) -> Callable[..., Any]:
+        def timed_wait(*arguments: Any) -> Any:
+            start, value = time.perf_counter(), wait(*arguments)
+            waited[0] += time.perf_counter() - start
+            return value
+
+        return timed_wait
 
     def timed_layer(*arguments: Any) -> None:
         before = read()
         run_layer(*arguments)
-        in_layers[:] += read() - before
+        in_layers[:] = [total + now - then for total, now, then in zip(in_layers, read(), before, strict=True)]
 
-    with patch.object(Future, "result", timed_wait), patch.object(decoder, "run_layer", timed_layer):
+    with (
+        patch.object(Future, "result", timed(Future.result)),
+        patch.object(QueuedRead, "exception", timed(QueuedRead.exception)),
+        patch.object(decoder, "run_layer", timed_layer),
+    ):
         yield lambda: np.array([read(), in_layers])
 
 

@@ -46,7 +46,7 @@ def _seconds(work: Callable[[], Any], repeats: int = 5) -> float:
         times.append(time.perf_counter() - start)
     return median(times)
 
-# %% ../../nbs/05a_rates.ipynb #6dd90393
+# %% ../../nbs/05a_rates.ipynb #01d3f106
 SAMPLE_BYTES = 200_000_000
 
 
@@ -61,7 +61,7 @@ def _read_sample(store: ExpertStore) -> tuple[float, list[list[Expert]]]:
         for group in slots:
             layer, experts = int(random.integers(store.layers)), random.permutation(store.experts)[: store.top]
             records.append([(store.record(layer, int(n)), slot) for n, slot in zip(experts, group, strict=True)])
-            arrivals += [arrival for record, slot in records[-1] for arrival in record.fill(reader, slot)]
+            arrivals += [arrival for record, slot in records[-1] for arrival in record.start(reader, slot)]
         for arrival in arrivals:
             arrival.result()
 

@@ -3,10 +3,9 @@
 # %% auto #0
 __all__ = ['Wave', 'ExpertStore', 'Counts', 'SlotPool', 'ExpertCache']
 
-# %% ../../nbs/33b_cache.ipynb #a700edd2
+# %% ../../nbs/33b_cache.ipynb #c173121b
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,11 +16,11 @@ from ..base.host import Progress, no_progress
 from ..ops.mixture import Bank, Expert
 from .planes import CompressedRecord
 from .policy import Foresight, Popularity, layer_shares, passing_slots
-from .reader import PAGE, Reader, Slot
+from .reader import PAGE, Read, Reader, Slot
 from .records import Record
 from .shelf import Shelf, compressed_share
 
-# %% ../../nbs/33b_cache.ipynb #b679534c
+# %% ../../nbs/33b_cache.ipynb #96fde35c
 @dataclass(frozen=True)
 class ExpertStore:
     """Where a model's experts are. `record(layer, expert)` holds gate, up and down, and fits `slot_bytes`."""
@@ -47,7 +46,7 @@ class Counts:
 class _Arrival(NamedTuple):
     slot: Slot
     record: Record
-    reads: list[Future[None]]
+    reads: Sequence[Read]
 
     def done(self) -> bool:
         return all(read.done() for read in self.reads)
@@ -60,7 +59,7 @@ class _Held(NamedTuple):
 
 Wave = dict[int, Expert]
 
-# %% ../../nbs/33b_cache.ipynb #806fac33
+# %% ../../nbs/33b_cache.ipynb #4277447f
 class SlotPool:
     """The slots, and which experts they hold."""
 
@@ -102,7 +101,7 @@ class SlotPool:
             return None
         slot, record = self._free.pop(), self.store.record(layer, expert)
         if not ((shelf := self.shelves[layer]).capacity and isinstance(record, CompressedRecord)):
-            return _Arrival(slot, record, record.fill(self.reader, slot))
+            return _Arrival(slot, record, record.start(self.reader, slot))
         scores = self.popularity[layer].scores
         score = scores[expert] + ahead  # a guess has not been counted yet
         passes = sum(scores[other] >= score for other in self.held[layer]) >= self.shares[layer]

@@ -78,7 +78,7 @@ def expand(frames: np.ndarray, out: np.ndarray) -> None:
         for place, plane in zip(_planes(out[written : (written := written + size)], period, cut), planes, strict=True):
             place[:] = np.frombuffer(plane, place.dtype)
 
-# %% ../../nbs/34c_planes.ipynb #a3274419
+# %% ../../nbs/34c_planes.ipynb #22c9f17a
 class CompressedRecord(Record):
     """A record that is compressed on disk. The offsets of its matrices count from its first decoded byte."""
 
@@ -100,6 +100,8 @@ class CompressedRecord(Record):
         self, reader: Reader, slot: Slot, kept: np.ndarray | None = None, keep: np.ndarray | None = None
     ) -> list[Future[None]]:
         return [reader.submit(self._decode, reader, slot, kept, keep)]
+
+    start = fill  # decoding is work for a thread
 
     def _place(self, part: Extent) -> int:
         return part.offset

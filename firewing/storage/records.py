@@ -3,17 +3,18 @@
 # %% auto #0
 __all__ = ['Stored', 'merged', 'Seal', 'Record']
 
-# %% ../../nbs/32a_records.ipynb #9f431331
+# %% ../../nbs/32a_records.ipynb #7bfc79ba
 import ctypes
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ..checkpoint.manifest import checksum, damaged
 from ..ops.matrix import Encoding, Matrix
-from .reader import Extent, Reader, Slot
+from .reader import Extent, Read, Reader, Slot
 
 # %% ../../nbs/32a_records.ipynb #46c44574
 class Stored(NamedTuple):
@@ -34,7 +35,7 @@ def merged(extents: Sequence[Extent]) -> list[Extent]:
             runs.append(extent)
     return runs
 
-# %% ../../nbs/32a_records.ipynb #1b37ccaf
+# %% ../../nbs/32a_records.ipynb #8828da2a
 class Seal(NamedTuple):
     name: str
     extent: Extent
@@ -43,11 +44,15 @@ class Seal(NamedTuple):
     def read(self, reader: Reader, into: np.ndarray) -> np.ndarray:
         """Read and check the bytes, which land in `into`."""
         reader.read(self.extent, into)
+        return self.checked(into)
+
+    def checked(self, into: np.ndarray) -> np.ndarray:
+        """The bytes that have landed in `into`, if they are sound."""
         if checksum(data := into[self.extent.lead : self.extent.lead + self.extent.size]) != self.checksum:
             raise damaged(self.extent.file, self.name)
         return data
 
-# %% ../../nbs/32a_records.ipynb #33cc5de5
+# %% ../../nbs/32a_records.ipynb #cb673a87
 class Record:
     """Matrices that are read into one slot together."""
 
@@ -62,17 +67,24 @@ class Record:
     def _lead(self, run: Extent) -> int:
         return 0 if run.lead % self.alignment else run.lead
 
-    def _read(self, reader: Reader, run: Extent, into: np.ndarray) -> None:
+    def _landed(self, run: Extent, into: np.ndarray) -> None:
         if self.seals:
-            self.seals[run].read(reader, into)
-        else:
-            reader.read(run, into)
-        if self._lead(run) != run.lead:
+            self.seals[run].checked(into)
+        if run.lead % self.alignment:
             ctypes.memmove(into.ctypes.data, into.ctypes.data + run.lead, run.size)
 
+    def _read(self, reader: Reader, run: Extent, into: np.ndarray) -> None:
+        reader.read(run, into)
+        self._landed(run, into)
+
     def fill(self, reader: Reader, slot: Slot) -> list[Future[None]]:
-        """Start reading. The slot is ready when every future has succeeded."""
+        """Start reading on the reader's threads. The slot is ready when every future has succeeded."""
         return [reader.submit(self._read, reader, run, slot.bytes[place:]) for run, place in self.runs]
+
+    def start(self, reader: Reader, slot: Slot) -> Sequence[Read]:
+        """Start reading in the quickest way. The slot is ready when every read has given its `result`."""
+        landings = [(run, slot.bytes[place:]) for run, place in self.runs]
+        return [reader.start(run, into, partial(self._landed, run, into)) for run, into in landings]
 
     def _place(self, part: Extent) -> int:
         for run, place in self.runs:

@@ -3,9 +3,11 @@
 # %% auto #0
 __all__ = ['Piece', 'SealedRows', 'row_sizes', 'block_checksums', 'read_rows', 'matrix_of_rows', 'RowTable', 'ResidentTable']
 
-# %% ../../nbs/32b_tables.ipynb #7dc110ca
+# %% ../../nbs/32b_tables.ipynb #853a149e
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
+from itertools import chain, islice
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -14,7 +16,7 @@ import numpy as np
 from ..base.errors import CheckpointError
 from ..checkpoint.manifest import checksum, damaged
 from ..ops.matrix import Encoding, Matrix, matrix_from_parts, matrix_rows
-from .reader import PAGE, Extent, Reader, Slot
+from .reader import PAGE, Extent, Reader, Slot, read_each
 from .records import Stored
 
 # %% ../../nbs/32b_tables.ipynb #7ada7049
@@ -37,27 +39,36 @@ def block_checksums(blocks: np.ndarray, name: str, first: int) -> np.ndarray:
     seed = checksum(name.encode()) // 2 + first
     return np.array([checksum(block, seed + i) for i, block in enumerate(blocks)], "<u8")[:, None].view(np.uint8)
 
-# %% ../../nbs/32b_tables.ipynb #30250749
+# %% ../../nbs/32b_tables.ipynb #3cc1ba34
 Piece = Stored | SealedRows
 
 
-def _bytes(reader: Reader, part: Extent, first: int, count: int, size: int, landing: np.ndarray) -> np.ndarray:
-    reader.read(extent := Extent(part.file, part.offset + first * size, count * size), landing)
-    return landing[extent.lead : extent.lead + extent.size].reshape(count, size)
+def _extents(piece: Piece, sizes: Sequence[int], first: int, count: int) -> list[Extent]:
+    if isinstance(piece, SealedRows):
+        (first, skipped), each = divmod(first, piece.block_rows), piece.block_rows
+        count, sizes = -(-(skipped + count) // each), [each * sum(sizes) + 8]
+    parts = zip(piece.parts, sizes, strict=True)
+    return [Extent(part.file, part.offset + first * size, count * size) for part, size in parts]
+
+
+def _rows(piece: Piece, width: int, first: int, count: int, parts: list[np.ndarray]) -> np.ndarray:
+    if isinstance(piece, Stored):
+        return np.concatenate([part.reshape(count, -1) for part in parts], axis=1)
+    (block, skipped), each = divmod(first, piece.block_rows), piece.block_rows
+    blocks = parts[0].reshape(-1, each * width + 8)
+    if (due := block_checksums(blocks[:, :-8], piece.name, block)).tobytes() != blocks[:, -8:].tobytes():
+        row = (block + int((due != blocks[:, -8:]).any(axis=1).argmax())) * each
+        raise damaged(piece.parts[0].file, f"{piece.name}, rows {row:,} to {row + each - 1:,}")
+    return blocks[:, :-8].reshape(-1, width)[skipped : skipped + count]
 
 
 def read_rows(piece: Piece, first: int, count: int, reader: Reader, landing: np.ndarray) -> np.ndarray:
     """The bytes [count, row] of neighbouring rows, with a row's parts side by side."""
-    sizes = row_sizes(piece.encoding)
-    if isinstance(piece, Stored):
-        parts = zip(piece.parts, sizes, strict=True)
-        return np.hstack([_bytes(reader, part, first, count, size, landing).copy() for part, size in parts])
-    (block, skipped), each = divmod(first, piece.block_rows), piece.block_rows
-    blocks = _bytes(reader, piece.parts[0], block, -(-(skipped + count) // each), each * sum(sizes) + 8, landing)
-    if (wrong := (block_checksums(blocks[:, :-8], piece.name, block) != blocks[:, -8:]).any(axis=1)).any():
-        row = (block + int(wrong.argmax())) * each
-        raise damaged(piece.parts[0].file, f"{piece.name}, rows {row:,} to {row + each - 1:,}")
-    return blocks[:, :-8].copy().reshape(-1, sum(sizes))[skipped : skipped + count]
+    sizes, parts = row_sizes(piece.encoding), []
+    for extent in _extents(piece, sizes, first, count):
+        reader.read(extent, landing)
+        parts.append(landing[extent.lead : extent.lead + extent.size].copy())
+    return _rows(piece, sum(sizes), first, count, parts)
 
 
 def matrix_of_rows(rows: np.ndarray, encoding: Encoding, scale: float = 1.0) -> Matrix:
@@ -67,7 +78,7 @@ def matrix_of_rows(rows: np.ndarray, encoding: Encoding, scale: float = 1.0) -> 
         parts.append(np.full(e.part_sizes[1] // 4, scale, np.float32))
     return matrix_from_parts(e, *map(np.ascontiguousarray, parts))
 
-# %% ../../nbs/32b_tables.ipynb #ad851b5a
+# %% ../../nbs/32b_tables.ipynb #eb8a6721
 class RowTable:
     """Rows of matrices that lie end to end."""
 
@@ -76,20 +87,16 @@ class RowTable:
         self.starts = np.cumsum([0, *(piece.encoding.rows for piece in pieces)])
         self.encodings = [replace(piece.encoding, rows=0) for piece in pieces]
         most = max(sum(row_sizes(piece.encoding)) * getattr(piece, "block_rows", 1) for piece in pieces)
-        self.landings = [Slot(most + 8 + 2 * PAGE) for _ in range(reader.threads)]
-
-    def _read(self, ids: np.ndarray, out: np.ndarray, landing: np.ndarray) -> None:
-        for i, number in enumerate(np.searchsorted(self.starts, ids, side="right") - 1):
-            out[i] = read_rows(self.pieces[number], int(ids[i] - self.starts[number]), 1, self.reader, landing)
+        self.landings = [Slot(most + 8 + 2 * PAGE) for _ in range(2 * reader.threads)]
 
     def _matrix(self, ids: np.ndarray, encoding: Encoding) -> Matrix:
-        found, step = np.empty((len(ids), sum(row_sizes(encoding))), np.uint8), len(self.landings)
-        reads = [
-            self.reader.submit(self._read, ids[i::step], found[i::step], landing.bytes)
-            for i, landing in enumerate(self.landings[: len(ids)])
-        ]
-        for read in reads:
-            read.result()
+        numbers, sizes = np.searchsorted(self.starts, ids, side="right") - 1, row_sizes(encoding)
+        rows = list(zip([self.pieces[n] for n in numbers], (ids - self.starts[numbers]).tolist(), strict=True))
+        extents = chain.from_iterable(_extents(piece, sizes, row, 1) for piece, row in rows)
+        found = np.empty((len(ids), width := sum(sizes)), np.uint8)
+        with closing(read_each(self.reader, extents, self.landings)) as parts:
+            for i, (piece, row) in enumerate(rows):
+                found[i] = _rows(piece, width, row, 1, list(islice(parts, len(piece.parts))))
         return matrix_of_rows(found, encoding, self.scale)
 
     def rows(self, ids: np.ndarray) -> mx.array:
@@ -100,6 +107,8 @@ class RowTable:
         alike: dict[Encoding, list[int]] = {}  # a release may give its pieces different bit widths
         for i, number in enumerate(np.searchsorted(self.starts, distinct, side="right") - 1):
             alike.setdefault(self.encodings[number], []).append(i)
+        if len(alike) == 1:
+            return matrix_rows(self._matrix(distinct, *alike), mx.array(places.astype(np.int32)))
         found = [matrix_rows(self._matrix(distinct[some], e), mx.arange(len(some))) for e, some in alike.items()]
         return mx.concatenate(found)[mx.array(np.argsort(np.concatenate(list(alike.values())))[places])]
 

@@ -1,14 +1,18 @@
 // The Python module. Shapes are checked here and indices are clamped into range, because the kernels trust both.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
 
 #include "call.h"
+#include "pages.h"
 #include "pool.h"
+#include "reads.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -256,6 +260,29 @@ std::vector<array> gated_delta(const array& q, const array& key, const array& v,
   });
 }
 
+// Zeroed bytes in huge pages. MLX's own buffers start with their size, and so does this one.
+array huge_zeros(int size) {
+  require(size > 0, "huge_zeros: the size must be positive");
+  const size_t page = getpagesize(), bytes = (sizeof(size_t) + size + page - 1) / page * page;
+  std::byte* start = take_pages(bytes);
+  for (size_t at = 0; at < bytes; at += page) start[at] = {};  // so that the memory counts from now on
+  *reinterpret_cast<size_t*>(start) = size;
+  return array(mx::allocator::Data(mx::allocator::Buffer(start), [=](auto) { munmap(start, bytes); }), {size}, mx::uint8);
+}
+
+using Landing = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+struct HeldRead {
+  Landing into;
+  Read read;  // declared last, so it ends before its memory is let go
+};
+
+std::unique_ptr<HeldRead> start_read(int descriptor, int64_t offset, Landing into) {
+  auto held = std::make_unique<HeldRead>();
+  held->into = into;
+  return held->read.start(descriptor, offset, into.data(), into.size()) ? std::move(held) : nullptr;
+}
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const Kernels* set : supported_kernels()) names.push_back(set->name);
@@ -275,6 +302,11 @@ NB_MODULE(cpu, m) {
   using namespace firewing;
   nb::class_<Weights>(m, "Weights");
   nb::class_<Bank>(m, "Bank");
+  nb::class_<HeldRead>(m, "Read")
+      .def("done", [](HeldRead& held) { return held.read.done(); })
+      .def("wait", [](HeldRead& held) { return held.read.wait(); }, nb::call_guard<nb::gil_scoped_release>());
+  m.def("start_read", start_read, "descriptor"_a, "offset"_a, "into"_a.noconvert());
+  m.def("huge_zeros", huge_zeros);
   m.def("weights", make_weights);
   m.def("bank", make_bank);
   m.def("linear", linear);
