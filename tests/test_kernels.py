@@ -227,7 +227,8 @@ def test_light_operations_finished_by_a_kernel_equal_mlxs_own(seed):
         log = a * 1
         log[:, 1:3] = (a.swapaxes(0, 1)[:2] / 3).swapaxes(0, 1) - b[:, :2]
         parts = mx.split(mx.concatenate([log, 2 * b + a[:1]], axis=1)[::-1, ::2], 2, axis=-1)
-        return (parts[1] * parts[0][..., None, 0]).swapaxes(0, 2).reshape(2, -1)
+        softened = mx.sign(parts[1] - parts[1][:1]) * mx.sqrt(mx.maximum(mx.abs(parts[1]), 0.3))
+        return (softened * parts[0][..., None, 0]).swapaxes(0, 2).reshape(2, -1)
 
     a, b = (mx.array(random.normal(size=(3, 4, 8))) for _ in range(2))
     mx.eval(expected := graph(a, b))

@@ -18,7 +18,7 @@ from .drafts import MAX_ROWS, Drafter, Proposal, pick
 from .sampling import Sampling, distribution, finite, penalized
 from .width import Governor
 
-# %% ../../nbs/17b_loop.ipynb #9e02dfac
+# %% ../../nbs/17b_loop.ipynb #9f832a15
 class Runner(Protocol):
     """A loaded model, as the loop sees it."""
 
@@ -49,6 +49,13 @@ class Request:
     forced_ids: Sequence[int] = ()  # these replace the target's picks
     forced_windows: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by position; these replace the drafts
     constraint: Constraint | None = None
+
+    @property
+    def takes_the_largest(self) -> bool:
+        """Whether the largest logit is the pick, which saves copying a whole vocabulary."""
+        s = self.sampling
+        penalties = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty
+        return not (s.temperature or penalties or self.constraint)
 
     def scores(self, logits: np.ndarray, answer: Sequence[int]) -> np.ndarray:
         """What the token after `answer` is chosen from."""
@@ -121,14 +128,15 @@ def _recorded(request: Request, text: list[int]) -> Proposal | None:
     tokens = request.forced_windows.get(len(text) - 1, ())
     return Proposal(list(tokens[1:])) if 0 < len(tokens) <= MAX_ROWS and tokens[0] == text[-1] else None
 
-# %% ../../nbs/17b_loop.ipynb #87d4c20e
+# %% ../../nbs/17b_loop.ipynb #a1bc3bc4
 def _verify(
     request: Request, logits: np.ndarray, proposal: Proposal, answer: list[int], random: np.random.Generator
 ) -> tuple[list[int], int]:
     """The picks of the rows that stand, and how many of them a forced id changed."""
     picks, replaced, forced = list[int](), 0, request.forced_ids[len(answer) : len(answer) + len(logits)]
     for row, draft in enumerate([*proposal.tokens, None]):
-        own = pick(request.scores(logits[row], answer + picks), request.sampling, proposal, row, random)
+        scores = logits[row] if request.takes_the_largest else request.scores(logits[row], answer + picks)
+        own = pick(scores, request.sampling, proposal, row, random)
         picks.append(forced[row] if row < len(forced) else own)
         replaced += picks[-1] != own
         if picks[-1] != draft:

@@ -50,10 +50,10 @@ def default_sampling(generation_config: Mapping[str, Any]) -> Sampling:
         **given | {"temperature": given.get("temperature", 1.0) if generation_config.get("do_sample") else 0}
     )
 
-# %% ../../nbs/17a_sampling.ipynb #250634a4
+# %% ../../nbs/17a_sampling.ipynb #a7f02d3a
 def finite(logits: Any) -> np.ndarray:
     """Logits as a NumPy array, if they are all numbers."""
-    values = np.array(logits)
+    values = np.asarray(logits)
     if not np.isfinite(values).all():
         raise CheckpointError("The model's output is not finite, so its weights are damaged. Download them again.")
     return values

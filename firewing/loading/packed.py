@@ -3,10 +3,11 @@
 # %% auto #0
 __all__ = ['spelled', 'encoding_of', 'laid_out', 'PackLayout', 'open_layout']
 
-# %% ../../nbs/35b_packed.ipynb #0ca779dd
+# %% ../../nbs/35b_packed.ipynb #6fca559e
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,12 @@ from ..storage.reader import Extent
 from ..storage.records import Record, Seal, Stored
 from ..storage.tables import Piece, SealedRows
 
-# %% ../../nbs/35b_packed.ipynb #00197fa7
+# %% ../../nbs/35b_packed.ipynb #cc36a3a9
 def spelled(e: Encoding) -> str:
     return f"{e.format} {e.bits} {e.group} {e.scale_format}" if e.group else e.format
 
 
+@lru_cache(maxsize=256)
 def encoding_of(spelling: str, rows: int, cols: int) -> Encoding:
     format, *rest = spelling.split()
     return Encoding(format, rows, cols, int(rest[0]), int(rest[1]), rest[2]) if rest else Encoding(format, rows, cols)

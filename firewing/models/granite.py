@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['GraniteConfig', 'GraniteAttention', 'GraniteMoE', 'GraniteLayer', 'Granite']
 
-# %% ../../nbs/13_granite.ipynb #b556c44e
+# %% ../../nbs/13_granite.ipynb #937584eb
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +13,12 @@ import mlx.nn as nn
 
 from .config import read_config, require, require_settings
 from .decoder import Decoder, Halfway, Layer, Weight
-from .parts import Experts, Linear, Norm, need
+from .parts import Experts, Linear, Norm, need, project
 from .rotary import Rotary, rope_settings
 from .state import Log, Memories, Rows
 from ..ops.attention import span_attention
 from ..ops.mixture import route
-from ..ops.rowwise import rope
+from ..ops.rowwise import add_scaled, rope
 
 # %% ../../nbs/13_granite.ipynb #240513e7
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class GraniteConfig:
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-# %% ../../nbs/13_granite.ipynb #f2e8e835
+# %% ../../nbs/13_granite.ipynb #c4ec255b
 class GraniteAttention(nn.Module):
     def __init__(self, c: GraniteConfig) -> None:
         super().__init__()
@@ -57,15 +57,14 @@ class GraniteAttention(nn.Module):
         self.k_proj, self.v_proj = Linear(c.hidden_size, keys), Linear(c.hidden_size, keys)
 
     def __call__(self, x: mx.array, rows: Rows, memories: Memories) -> mx.array:
-        q, k, v = (
-            project(x).reshape(len(x), -1, self.head_width) for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        shape = len(x), -1, self.head_width
+        q, k, v = [each.reshape(shape) for each in project(x, self.q_proj, self.k_proj, self.v_proj)]
         keys = memories["keys"].write(rows.first, rope(k, rows.cos, rows.sin), rows.capacity)
         values = memories["values"].write(rows.first, v, rows.capacity)
         attended = span_attention(rope(q, rows.cos, rows.sin), keys, values, rows.spans, self.scale)
         return self.o_proj(attended.reshape(len(x), -1))
 
-# %% ../../nbs/13_granite.ipynb #59eff4c3
+# %% ../../nbs/13_granite.ipynb #d9061f70
 class GraniteMoE(nn.Module):
     def __init__(self, c: GraniteConfig) -> None:
         super().__init__()
@@ -92,14 +91,15 @@ class GraniteLayer(Layer):
         return {name: Log(self.config.num_key_value_heads, self.config.head_width) for name in ("keys", "values")}
 
     def attend(self, stream: mx.array, rows: Rows, memories: Memories) -> Halfway:
-        stream = stream + self.self_attn(self.input_layernorm(stream), rows, memories) * self.config.residual_multiplier
+        attended = self.self_attn(self.input_layernorm(stream), rows, memories)
+        stream = add_scaled(stream, attended, self.config.residual_multiplier)
         return Halfway(stream, self.post_attention_layernorm(stream))
 
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return route(self.block_sparse_moe.router(x), self.config.num_experts_per_tok)
 
     def finish(self, halfway: Halfway, routed: mx.array) -> mx.array:
-        return halfway.stream + routed * self.config.residual_multiplier
+        return add_scaled(halfway.stream, routed, self.config.residual_multiplier)
 
 # %% ../../nbs/13_granite.ipynb #d89e327b
 class Granite(Decoder):

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['GROWTH', 'Memories', 'Rows', 'Memory', 'capacity_for', 'Log', 'Window', 'Recurrence', 'arrays_of', 'State']
 
-# %% ../../nbs/12d_state.ipynb #44f2b0c8
+# %% ../../nbs/12d_state.ipynb #a77dbd92
 import copy
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ..ops.backend import tuned
 from ..ops.recurrent import gated_delta
 
 # %% ../../nbs/12d_state.ipynb #f1a4354f
@@ -37,7 +38,7 @@ class Memory:
     def drop(self, count: int) -> None:
         """Forget the last `count` tentative rows, and make the others final."""
 
-# %% ../../nbs/12d_state.ipynb #5ca75c39
+# %% ../../nbs/12d_state.ipynb #23af5a6f
 GROWTH = 256
 
 
@@ -57,7 +58,7 @@ class Log(Memory):
         if (missing := capacity - self.buffer.shape[1]) > 0:
             self.buffer = mx.pad(self.buffer, [(0, 0), (0, missing), (0, 0)])
             mx.eval(self.buffer)
-        if len(new):
+        if len(new) and not ((kernels := tuned()) and kernels.write_rows(self.buffer, first, new)):
             self.buffer[:, first : first + len(new)] = new.swapaxes(0, 1)
         return self.buffer
 

@@ -2,9 +2,10 @@
 
 # %% auto #0
 __all__ = ['PLAIN_TYPES', 'SLACK_BYTES', 'BAND_WEIGHTS', 'Encoding', 'Matrix', 'matrix_from_parts', 'matrix_of', 'linear',
-           'matrix_rows']
+           'linears', 'matrix_rows']
 
-# %% ../../nbs/11b_matrix.ipynb #41b266a5
+# %% ../../nbs/11b_matrix.ipynb #6acc0c2f
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -142,6 +143,13 @@ def linear(x: mx.array, weight: Matrix) -> mx.array:
         values = weight.values(first, band)
         products.append((x.astype(values.dtype) @ values.T).astype(mx.float32))
     return mx.concatenate(products, axis=-1)
+
+# %% ../../nbs/11b_matrix.ipynb #dc1897bf
+def linears(x: mx.array, weights: Sequence[Matrix]) -> list[mx.array]:
+    """`linear` of one input with each of several weights."""
+    if kernels := tuned():
+        return kernels.linears(x, [weight.native for weight in weights])
+    return [linear(x, weight) for weight in weights]
 
 # %% ../../nbs/11b_matrix.ipynb #6b29e2c6
 def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array:

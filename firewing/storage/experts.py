@@ -3,9 +3,10 @@
 # %% auto #0
 __all__ = ['QUEUED_ROWS', 'StreamedExperts']
 
-# %% ../../nbs/30_storage.ipynb #1555a524
+# %% ../../nbs/30_storage.ipynb #953bca0c
 from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache
 
 import mlx.core as mx
 import numpy as np
@@ -14,8 +15,18 @@ from ..ops.backend import tuned
 from ..ops.mixture import Bank, every_pair, expert_mlp, mix
 from .cache import ExpertCache
 
-# %% ../../nbs/30_storage.ipynb #0e83cbea
+# %% ../../nbs/30_storage.ipynb #57fdb0e2
 QUEUED_ROWS = 16
+
+
+@lru_cache(maxsize=256)
+def _short_list(numbers: tuple[int, ...]) -> mx.array:
+    return mx.array(numbers)
+
+
+def _listed(numbers: list[int]) -> mx.array:
+    """The numbers as an array. Decoding needs the same few again and again, and making one is not cheap."""
+    return _short_list(tuple(numbers)) if len(numbers) <= 16 else mx.array(numbers)
 
 
 class StreamedExperts:
@@ -54,8 +65,8 @@ class StreamedExperts:
             pairs_of[expert].append(pair)
         for wave in self.cache.visit(self.layer, indices, guess):
             done += (pairs := [pair for expert in wave for pair in pairs_of[expert]])
-            rows = mx.array([pair // top for pair in pairs])
-            chosen = mx.array([place for place, expert in enumerate(wave) for _ in pairs_of[expert]])
+            rows = _listed([pair // top for pair in pairs])
+            chosen = _listed([place for place, expert in enumerate(wave) for _ in pairs_of[expert]])
             results.append(expert_mlp(x, Bank(list(wave.values())), rows, chosen, self.activation))
             if not tuned():  # or else the wave's slots could be refilled before it is computed
                 (mx.eval if len(indices) > QUEUED_ROWS else self.cache.queue)(results[-1])

@@ -52,7 +52,7 @@ class Seal(NamedTuple):
             raise damaged(self.extent.file, self.name)
         return data
 
-# %% ../../nbs/32a_records.ipynb #cb673a87
+# %% ../../nbs/32a_records.ipynb #ce3abaf4
 class Record:
     """Matrices that are read into one slot together."""
 
@@ -88,16 +88,19 @@ class Record:
 
     def _place(self, part: Extent) -> int:
         for run, place in self.runs:
-            if 0 <= part.offset - run.offset < run.size and run.file == part.file:
+            if 0 <= part.offset - run.offset < run.size and (run.file is part.file or run.file == part.file):
                 return place + self._lead(run) + part.offset - run.offset
         raise LookupError(part)
 
+    def _places(self, parts: Sequence[Extent], start: int) -> tuple[int, ...]:
+        if len(self.runs) > 1:
+            return tuple([start + self._place(part) for part in parts])
+        start += self._place(parts[0]) - parts[0].offset  # in one run, the parts lie as they do in the file
+        return tuple([start + part.offset for part in parts])
+
     def matrices(self, slot: Slot) -> list[Matrix]:
         """The matrices in a slot that has been filled."""
-        return [
-            Matrix(slot.buffer, encoding, tuple(slot.start + self._place(part) for part in parts))
-            for encoding, parts in self.stored
-        ]
+        return [Matrix(slot.buffer, encoding, self._places(parts, slot.start)) for encoding, parts in self.stored]
 
     def read(self, reader: Reader, slot: Slot | None = None) -> list[Matrix]:
         """Read now, into a new slot unless one is given."""

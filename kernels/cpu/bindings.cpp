@@ -125,6 +125,41 @@ array linear(const array& x, const Weights& w) {
   });
 }
 
+std::vector<array> linears(const array& x, const std::vector<const Weights*>& weights) {
+  require_floats({&x});
+  require(!weights.empty(), "linears: there is no matrix");
+  std::vector<Result> results;
+  std::vector<const Matrix*> matrices;
+  for (const Weights* w : weights) {
+    require(w && x.shape(-1) == w->matrix.cols, "linears: the input does not match a matrix");
+    results.emplace_back(x.shape()).shape.back() = w->matrix.rows;
+    matrices.push_back(&w->matrix);
+  }
+  return call_for(results, {x}, [&, rows = x.size() / x.shape(-1), k = active](const Buffers& b) {
+    std::vector<float*> outs;
+    for (size_t i = 0; i < matrices.size(); ++i) outs.push_back(b.out(i));
+    k->linears(b.floats(0), rows, matrices.data(), matrices.size(), outs.data());
+  });
+}
+
+array add_scaled(const array& a, const array& b, float factor) {
+  require_floats({&a, &b});
+  require(a.shape() == b.shape(), "add_scaled: the shapes differ");
+  return call(a.shape(), {a, b}, [&, size = a.size(), k = active](const Buffers& b) { k->add_scaled(b.floats(0), b.floats(1), factor, size, b.out()); });
+}
+
+// Writes rows [count, heads, width] into log [heads, capacity, width] itself, unless something else could see that.
+bool write_rows(const array& log, int first, const array& rows) {
+  require_floats({&log, &rows}, 3);
+  require(rows.shape(1) == log.shape(0) && rows.shape(2) == log.shape(2) && first >= 0 && first <= log.shape(1) - rows.shape(0),
+          "write_rows: the rows do not fit the log");
+  make_ready(rows);
+  if (!log.is_available() || !log.is_donatable() || !log.flags().row_contiguous) return false;
+  const int64_t turned[] = {log.shape(2), int64_t(log.shape(1)) * log.shape(2), 1};
+  copy_values(rows, {const_cast<float*>(log.data<float>()) + Index(first) * log.shape(2), turned});
+  return true;
+}
+
 array matrix_rows(const Weights& w, const array& ids) {
   require(ids.dtype() == mx::int32 && ids.ndim() == 1, "matrix_rows: ids are a list of int32");
   return call({ids.shape(0), int(w.matrix.cols)}, {ids}, [&, count = ids.size(), k = active](const Buffers& b) {
@@ -310,6 +345,9 @@ NB_MODULE(cpu, m) {
   m.def("weights", make_weights);
   m.def("bank", make_bank);
   m.def("linear", linear);
+  m.def("linears", linears);
+  m.def("add_scaled", add_scaled);
+  m.def("write_rows", write_rows);
   m.def("matrix_rows", matrix_rows);
   m.def("expert_mlp", expert_mlp, "x"_a, "bank"_a, "rows"_a, "chosen"_a, "gate"_a = "silu");
   m.def("combine_rows", combine_rows);

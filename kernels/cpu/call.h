@@ -27,7 +27,7 @@ struct Result {
 };
 
 template <class Body>
-std::vector<mx::array> call_for(std::initializer_list<Result> results, std::vector<mx::array> inputs, const Body& body) {
+std::vector<mx::array> call_for(const std::vector<Result>& results, std::vector<mx::array> inputs, const Body& body) {
   nanobind::gil_scoped_release unlocked;
   Buffers buffers;
   for (const mx::array& input : inputs) make_ready(input), buffers.inputs.push_back(row_major(input));

@@ -33,7 +33,7 @@ namespace {
 #include "combine.h"
 }  // namespace
 
-extern const Kernels kernels{NAME_OF(FIREWING_SET), linear, matrix_rows, expert_mlp, mix, route, norm, activate, row_dot,
-                             rope, attention, select_keys, causal_conv, gated_delta, combine_rows};
+extern const Kernels kernels{NAME_OF(FIREWING_SET), linear, linears, add_scaled, matrix_rows, expert_mlp, mix, route, norm,
+                             activate, row_dot, rope, attention, select_keys, causal_conv, gated_delta, combine_rows};
 
 }  // namespace firewing::FIREWING_SET

@@ -51,6 +51,8 @@ struct DeltaShape {
 struct Kernels {
   const char* name;
   void (*linear)(const float* x, Index rows, const Matrix& w, float* out);
+  void (*linears)(const float* x, Index rows, const Matrix* const* matrices, Index count, float* const* outs);
+  void (*add_scaled)(const float* a, const float* b, float factor, Index size, float* out);
   void (*matrix_rows)(const Matrix& w, const int32_t* ids, Index count, float* out);
   void (*expert_mlp)(const float* x, const std::vector<Expert>& experts, const int32_t* rows, const int32_t* chosen,
                      Index pairs, Activation gate, float* out);

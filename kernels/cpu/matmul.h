@@ -92,7 +92,8 @@ inline void multiply_all(const std::vector<Product>& products) {
     const Index stride = split_stride(w.cols), read = kRoundsInputs ? 2 * w.cols : 4 * stride;
     const Index blocks = (whole.count * read + kBlockBytes - 1) / kBlockBytes;
     const Index block = round_up((whole.count + blocks - 1) / blocks, kTileInputs);
-    const Index pieces = (w.rows * w.cols + kTaskWeights - 1) / kTaskWeights;
+    const Index size = kTaskWeights << (whole.count <= kStreamInputs && thread_count() <= 4);  // longer streams, if few share them
+    const Index pieces = (w.rows * w.cols + size - 1) / size;
     const Index span = round_up((w.rows + pieces - 1) / pieces, whole.count > kStreamInputs ? kTileWeights : kStreamRows);
     for (Index input = 0; input < whole.count; input += block) {
       const Product part{&w, whole.inputs + input * stride, std::min(block, whole.count - input),
@@ -114,12 +115,21 @@ const float* split_inputs(Index count, Index cols, const Source& source) {
   return inputs;
 }
 
-inline void linear(const float* x, Index rows, const Matrix& w, float* out) {
+// The same inputs times each of `count` matrices of one width.
+inline void linears(const float* x, Index rows, const Matrix* const* matrices, Index count, float* const* outs) {
+  const Index cols = matrices[0]->cols;
   for (Index first = 0; first < rows; first += kBatchRows) {
-    const Index count = std::min(kBatchRows, rows - first);
-    const float* inputs = split_inputs(count, w.cols, [&](Index i) { return x + (first + i) * w.cols; });
-    multiply_all({{&w, inputs, count, out + first * w.rows}});
+    const Index some = std::min(kBatchRows, rows - first);
+    const float* inputs = split_inputs(some, cols, [&](Index i) { return x + (first + i) * cols; });
+    std::vector<Product> products;
+    for (Index i = 0; i < count; ++i) products.push_back({matrices[i], inputs, some, outs[i] + first * matrices[i]->rows});
+    multiply_all(products);
   }
+}
+
+inline void linear(const float* x, Index rows, const Matrix& w, float* out) {
+  const Matrix* one = &w;
+  linears(x, rows, &one, 1, &out);
 }
 
 inline void matrix_rows(const Matrix& w, const int32_t* ids, Index count, float* out) {

@@ -5,6 +5,7 @@
 // plain float32 arithmetic are finished here, with the same results, and everything else is left to MLX.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <string_view>
 #include <unordered_map>
@@ -77,6 +78,22 @@ bool arithmetic(mx::array& out) {
   return true;
 }
 
+template <float (*kOp)(float)>
+bool unary(mx::array& out) {
+  if (out.dtype() != mx::float32) return false;
+  allocate(out);
+  combine(out.shape().data(), out.ndim(), out, out.inputs()[0], out.inputs()[0], [](float value, float) { return kOp(value); });
+  return true;
+}
+
+inline float magnitude(float x) { return std::fabs(x); }
+inline float root(float x) { return std::sqrt(x); }
+inline float sign(float x) { return x < 0 ? -1.f : x > 0; }
+
+struct Larger {
+  float operator()(float a, float b) const { return std::isnan(a) || a > b ? a : b; }
+};
+
 inline bool concatenate(mx::array& out) {
   const int axis = static_cast<mx::Concatenate&>(out.primitive()).state();
   allocate(out);
@@ -103,6 +120,7 @@ inline const std::unordered_map<std::string_view, bool (*)(mx::array&)> operatio
     {"Reshape", reshape}, {"Flatten", reshape}, {"Unflatten", reshape},
     {"Add", arithmetic<std::plus<float>, true>}, {"Subtract", arithmetic<std::minus<float>, false>},
     {"Multiply", arithmetic<std::multiplies<float>, true>}, {"Divide", arithmetic<std::divides<float>, false>},
+    {"Maximum", arithmetic<Larger, false>}, {"Abs", unary<magnitude>}, {"Sqrt", unary<root>}, {"Sign", unary<sign>},
     {"Concatenate", concatenate}, {"SliceUpdate", slice_update}};
 
 }  // namespace light

@@ -101,6 +101,8 @@ class Pool {
   alignas(64) std::atomic<Index> unfinished_{0};
 };
 
+std::atomic<int> threads_wanted{1};
+
 // Never destroyed: another thread may still be inside a kernel while the process exits.
 Pool& pool() {
   static Pool* instance = new Pool;
@@ -109,7 +111,9 @@ Pool& pool() {
 
 }  // namespace
 
-void set_thread_count(int count) { pool().resize(count); }
+void set_thread_count(int count) { pool().resize(count), threads_wanted = count; }
+
+int thread_count() { return threads_wanted; }
 
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
   if (count == 1) task(context, 0);

@@ -8,6 +8,7 @@
 namespace firewing {
 
 void set_thread_count(int count);
+int thread_count();
 
 // Calls task(context, i) once for each i below count, on any thread, and returns when all have finished.
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context);

@@ -33,6 +33,10 @@ inline void activate(const float* x, const float* factor, Index size, Activation
   });
 }
 
+inline void add_scaled(const float* a, const float* b, float factor, Index size, float* out) {
+  for (Index i = 0; i < size; ++i) out[i] = a[i] + b[i] * factor;
+}
+
 inline void row_dot(const float* a, const float* b, Index rows, Index width, float* out) {
   parallel_rows(rows, width, [&](Index row) { out[row] = dot(a + row * width, b + row * width, width); });
 }

@@ -1,9 +1,11 @@
 // Products of a few inputs, as in decoding, where the time goes to fetching the weights.
 //
-// Four rows are decoded in registers, 64 weights at a time, while the rows after them are prefetched at the same pace.
+// A task's rows are cut into quarters, and one row of each is decoded in registers, 64 weights at a time. Each quarter
+// is thus read strictly in order, which the processor's own prefetcher follows better than four rows side by side.
 // Each output takes its terms in the order of matmul.h, so it does not matter which of the two computes it.
 
 constexpr Index kStreamRows = 4, kStreamInputs = kTileInputs, kRun = kLosslessBlock, kRunSteps = kRun / kStep;
+constexpr Index kAhead = 3072;  // bytes between a quarter's prefetches and its loads
 
 // One cache line is added so that neighbouring rows do not fall into the same cache sets.
 inline Index split_stride(Index cols) { return round_up(cols, kStep) * (2 + kRoundsInputs) / 2 + 16; }
@@ -28,7 +30,9 @@ INLINE void store_totals(const Vec (&totals)[kInputs][kPadded], const Product& p
     }
 }
 
-// A stream is told to `start` four rows, and then gives each `run` of them to use(row, step, even weights, odd weights).
+inline Index gap_of(Index begin, Index end) { return (end - begin) / kStreamRows; }
+
+// A stream is told to `start` four rows that lie one gap apart, and then gives each `run` of them to use(row, step, even weights, odd weights).
 struct Bf16Stream {
   static constexpr Index kRunBytes = 2 * kRun;
   const uint8_t* data;
@@ -52,25 +56,27 @@ struct LosslessStream {
   static constexpr Index kRunBytes = kLosslessBlockBytes, kMendedBytes = kStreamRows * 2 * kRun;
   alignas(16) uint8_t table[16];
   const uint8_t* data;
-  Index cols, runs;
-  Exceptions exceptions;
+  Index cols, runs, gap;
+  Exceptions exceptions[kStreamRows];
   uint8_t *mended, *is_mended;
 
-  LosslessStream(const Matrix& w, Index begin, Index)
-      : data(w.data + kLosslessHeaderBytes), cols(w.cols), runs(cols / kRun), exceptions(w, begin) {
+  LosslessStream(const Matrix& w, Index begin, Index end)
+      : data(w.data + kLosslessHeaderBytes), cols(w.cols), runs(cols / kRun), gap(gap_of(begin, end)),
+        exceptions{{w, begin}, {w, begin + gap}, {w, begin + 2 * gap}, {w, begin + 3 * gap}} {
     std::memcpy(table, w.data, 16);
     mended = reinterpret_cast<uint8_t*>(scratch(Scratch::scales, runs * (kMendedBytes / 4 + 1)));
     std::memset(is_mended = mended + runs * kMendedBytes, 0, runs);
   }
 
   INLINE void start(Index first) {
-    exceptions.each(first * cols, kStreamRows * cols, [&](uint32_t place, uint8_t high) {
-      const Index row = place / uint32_t(cols), col = place % uint32_t(cols), run = col / kRun;
-      uint8_t* to = mended + run * kMendedBytes;
-      if (!std::exchange(is_mended[run], 1))
-        for (Index r = 0; r < kStreamRows; ++r) expand_block(table, data + ((first + r) * runs + run) * kRunBytes, to + r * 2 * kRun);
-      to[2 * (row * kRun + col % kRun) + 1] = high;
-    });
+    for (Index row = 0; row < kStreamRows; ++row)
+      exceptions[row].each((first + row * gap) * cols, cols, [&](Index col, uint8_t high) {
+        const Index run = col / kRun;
+        uint8_t* to = mended + run * kMendedBytes;
+        if (!std::exchange(is_mended[run], 1))
+          for (Index r = 0; r < kStreamRows; ++r) expand_block(table, data + ((first + r * gap) * runs + run) * kRunBytes, to + r * 2 * kRun);
+        to[2 * (row * kRun + col % kRun) + 1] = high;
+      });
   }
 
   template <class Use>
@@ -94,10 +100,10 @@ struct AffineStream {
   static constexpr Index kRunBytes = kRun * kBits / 8;
   const uint8_t* data;
   AffineRows<kBits> rows;
-  Index begin;
+  Index begin, apart;
   const float *scales, *biases;
 
-  AffineStream(const Matrix& w, Index begin, Index end) : data(w.data), rows(w, begin, end - begin), begin(begin) {
+  AffineStream(const Matrix& w, Index begin, Index end) : data(w.data), rows(w, begin, end - begin), begin(begin), apart(gap_of(begin, end) * rows.groups) {
     const Index bytes = w.scale_format == Format::f32 ? 4 : 2;
     for (Index next = end * rows.groups; next < (2 * end - begin) * rows.groups; next += 64 / bytes)
       __builtin_prefetch(w.scales + next * bytes, 0, 2), __builtin_prefetch(w.biases + next * bytes, 0, 2);
@@ -109,7 +115,7 @@ struct AffineStream {
   INLINE void run(const uint8_t* from, Index stride, Index run, const Use& use) {
     const Index group = run * kRunSteps >> rows.steps_per_group_log2;
     UNROLL for (Index row = 0; row < kStreamRows; ++row) {
-      const Vec scale = splat(scales[row * rows.groups + group]), bias = splat(biases[row * rows.groups + group]);
+      const Vec scale = splat(scales[row * apart + group]), bias = splat(biases[row * apart + group]);
       UNROLL for (Index step = 0; step < kRunSteps; ++step) {
         const uint8_t* codes = from + row * stride + step * (kRunBytes / kRunSteps);
         use(row, step, rows.value(codes, false, scale, bias), rows.value(codes, true, scale, bias));
@@ -123,15 +129,18 @@ void stream_rows(const Product& product, Index begin, Index end) {
   if constexpr (kInputs > 1)
     if (product.count < kInputs) return stream_rows<Stream, kInputs - 1>(product, begin, end);
   Stream stream(*product.w, begin, end);
-  const Index runs = product.w->cols / kRun, stride = runs * Stream::kRunBytes, apart = split_stride(product.w->cols);
-  const uint8_t* ahead = stream.data + begin * stride + std::max<Index>(kStreamRows * stride, 4096) + 4096;
-  for (Index first = begin; first < end; first += kStreamRows) {
+  const Index runs = product.w->cols / kRun, bytes = runs * Stream::kRunBytes, apart = split_stride(product.w->cols);
+  const Index gap = gap_of(begin, end), stride = gap * bytes;
+  const uint8_t* turn = stream.data + begin * bytes + stride - kAhead;  // from here on, a quarter looks to the next task's
+  for (Index first = begin; first < begin + gap; ++first) {
     Vec totals[kInputs][kStreamRows] = {};
-    const uint8_t* from = stream.data + first * stride;
+    const uint8_t* from = stream.data + first * bytes;
     const float* x = product.inputs;
     stream.start(first);
     for (Index run = 0; run < runs; ++run, from += Stream::kRunBytes, x += kRun) {
-      UNROLL for (Index line = 0; line < kStreamRows * Stream::kRunBytes / 64; ++line, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+      const uint8_t* ahead = from + (from < turn ? kAhead : kAhead + (kStreamRows - 1) * stride);
+      UNROLL for (Index row = 0; row < kStreamRows; ++row)
+        UNROLL for (Index line = 0; line < Stream::kRunBytes; line += 64) __builtin_prefetch(ahead + row * stride + line, 0, 2);
       stream.run(from, stride, run, [&](Index row, Index step, Vec even, Vec odd) __attribute__((always_inline)) {
         UNROLL for (Index i = 0; i < kInputs; ++i) {
           const float* pair = x + i * apart + step * kStep;
@@ -139,7 +148,10 @@ void stream_rows(const Product& product, Index begin, Index end) {
         }
       });
     }
-    UNROLL for (Index i = 0; i < kInputs; ++i) store(product.result(i) + first, sums(totals[i][0], totals[i][1], totals[i][2], totals[i][3]));
+    UNROLL for (Index i = 0; i < kInputs; ++i) {
+      const Four four = sums(totals[i][0], totals[i][1], totals[i][2], totals[i][3]);
+      UNROLL for (Index row = 0; row < kStreamRows; ++row) product.result(i)[first + row * gap] = four[row];
+    }
   }
 }
 

@@ -3,12 +3,12 @@
 # %% auto #0
 __all__ = ['Indexer', 'SparseAttention']
 
-# %% ../../../nbs/14d_sparse_attention.ipynb #acfae88c
+# %% ../../../nbs/14d_sparse_attention.ipynb #1a745350
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ..parts import Linear, Norm
+from ..parts import Linear, Norm, project
 from .config import QwenConfig
 from ..spill import Overflow, SpillingLog, spilled_attention
 from ..state import Log, Memories, Rows, Window
@@ -48,7 +48,7 @@ class Indexer(nn.Module):
         queries = rope(self.q_layernorm(heads[:, :-1]), rows.cos, rows.sin)
         return select_keys(queries, blocks, rows.first, self.block, self.top)
 
-# %% ../../../nbs/14d_sparse_attention.ipynb #90791dec
+# %% ../../../nbs/14d_sparse_attention.ipynb #be1ad046
 class SparseAttention(nn.Module):
     def __init__(self, c: QwenConfig, rotary_pairs: int) -> None:
         super().__init__()
@@ -69,8 +69,9 @@ class SparseAttention(nn.Module):
 
     def __call__(self, x: mx.array, rows: Rows, memories: Memories) -> mx.array:
         width = self.config.head_dim
-        q, gate = mx.split(self.q_proj(x).reshape(len(x), -1, 2 * width), 2, axis=-1)
-        k, v = (project(x).reshape(len(x), -1, width) for project in (self.k_proj, self.v_proj))
+        q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
+        q, gate = mx.split(q.reshape(len(x), -1, 2 * width), 2, axis=-1)
+        k, v = k.reshape(len(x), -1, width), v.reshape(len(x), -1, width)
         q, k = rope(self.q_norm(q), rows.cos, rows.sin), rope(self.k_norm(k), rows.cos, rows.sin)
         keys = memories["keys"].write(rows.first, k, rows.capacity)
         values = memories["values"].write(rows.first, v, rows.capacity)

@@ -3,16 +3,16 @@
 # %% auto #0
 __all__ = ['DeltaNet']
 
-# %% ../../../nbs/14c_deltanet.ipynb #18397b57
+# %% ../../../nbs/14c_deltanet.ipynb #a56d0fc4
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..parts import Convolution, Linear, Norm, need
+from ..parts import Convolution, Linear, Norm, need, project
 from .config import QwenConfig
 from ..state import Memories, Recurrence, Rows
 from ...ops.rowwise import activate, l2_norm
 
-# %% ../../../nbs/14c_deltanet.ipynb #cccedffe
+# %% ../../../nbs/14c_deltanet.ipynb #9ca6b04a
 class DeltaNet(nn.Module):
     def __init__(self, c: QwenConfig) -> None:
         super().__init__()
@@ -34,12 +34,13 @@ class DeltaNet(nn.Module):
 
     def __call__(self, x: mx.array, rows: Rows, memories: Memories) -> mx.array:
         c = self.config
-        mixed = self.conv1d(self.in_proj_qkv(x), memories["inputs"], rows.tentative)
+        qkv, a, b, z = project(x, self.in_proj_qkv, self.in_proj_a, self.in_proj_b, self.in_proj_z)
+        mixed = self.conv1d(qkv, memories["inputs"], rows.tentative)
         q, k, v = mx.split(mixed, [self.key_size, 2 * self.key_size], axis=1)
-        q, k = (l2_norm(a.reshape(len(x), -1, c.linear_key_head_dim), 1e-6) for a in (q, k))
+        q, k = (l2_norm(each.reshape(len(x), -1, c.linear_key_head_dim), 1e-6) for each in (q, k))
         q, v = q * c.linear_key_head_dim**-0.5, v.reshape(len(x), -1, c.linear_value_head_dim)
-        step = activate(self.in_proj_a(x) + self.dt_bias, "softplus")
-        decay, beta = activate(step * activate(self.A_log, "exp") * -1.0, "exp"), activate(self.in_proj_b(x), "sigmoid")
+        step = activate(a + self.dt_bias, "softplus")
+        decay, beta = activate(step * activate(self.A_log, "exp") * -1.0, "exp"), activate(b, "sigmoid")
         answers = memories["matrices"].run(q, k, v, decay, beta, tentative=rows.tentative)
         normed = self.norm(answers).reshape(len(x), -1)
-        return self.out_proj(activate(self.in_proj_z(x), c.output_gate_type, times=normed))
+        return self.out_proj(activate(z, c.output_gate_type, times=normed))

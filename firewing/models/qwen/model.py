@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['StreamReader', 'StreamGate', 'written', 'QwenMoE', 'QwenLayer', 'Qwen']
 
-# %% ../../../nbs/14e_qwen.ipynb #23180c19
+# %% ../../../nbs/14e_qwen.ipynb #f8dd43a4
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +12,7 @@ import mlx.nn as nn
 
 from ..config import require
 from ..decoder import BLOCK_ROWS, Decoder, Halfway, Layer, Weight
-from ..parts import MLP, Experts, Linear, Norm, need
+from ..parts import MLP, Experts, Linear, Norm, need, project
 from .attention import SparseAttention
 from .config import QwenConfig, qwen_config, text_settings
 from .deltanet import DeltaNet
@@ -23,7 +23,7 @@ from ..state import Memories, Rows
 from ...ops.mixture import middle_mean, route
 from ...ops.rowwise import activate
 
-# %% ../../../nbs/14e_qwen.ipynb #9ed671c6
+# %% ../../../nbs/14e_qwen.ipynb #cf816c4a
 class StreamReader(nn.Module):
     def __init__(self, c: QwenConfig) -> None:
         super().__init__()
@@ -32,7 +32,10 @@ class StreamReader(nn.Module):
         self.input_mix_weight_up = Linear(c.hc_lowrank, c.hc_count * c.hidden_size)
 
     def read(self, normed: mx.array) -> mx.array:
-        summary = activate(self.input_mix_weight_down(normed.flatten(1)) / normed.shape[1], "silu")
+        return self._mixed(normed, self.input_mix_weight_down(normed.flatten(1)))
+
+    def _mixed(self, normed: mx.array, narrowed: mx.array) -> mx.array:
+        summary = activate(narrowed / normed.shape[1], "silu")
         return middle_mean(activate(self.input_mix_weight_up(summary).reshape(normed.shape), "sigmoid", times=normed))
 
     def __call__(self, streams: mx.array) -> mx.array:
@@ -48,8 +51,9 @@ class StreamGate(StreamReader):
     def open(self, streams: mx.array) -> Halfway:
         """A block's input, and the strengths with which its result will be written."""
         normed = self.hc_norm(streams)
-        strengths = 2 * activate(self.block_inject_weight(normed.flatten(1)) / normed.shape[1], "sigmoid")
-        return Halfway(streams, self.read(normed), strengths[..., None])
+        injected, narrowed = project(normed.flatten(1), self.block_inject_weight, self.input_mix_weight_down)
+        strengths = 2 * activate(injected / normed.shape[1], "sigmoid")
+        return Halfway(streams, self._mixed(normed, narrowed), strengths[..., None])
 
 
 def written(opened: Halfway, result: mx.array) -> mx.array:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['head_sizes', 'recent_tokens', 'ngram_rows', 'NgramEmbedding', 'NgramLayer']
 
-# %% ../../../nbs/14b_ngram.ipynb #d8deaf88
+# %% ../../../nbs/14b_ngram.ipynb #29343ca5
 import math
 from collections.abc import Sequence
 from itertools import count, islice
@@ -12,7 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ..parts import Convolution, Embedding, Linear, Norm, need
+from ..parts import Convolution, Embedding, Linear, Norm, need, project
 from .config import QwenConfig
 from ..state import Memories, Rows
 from ...ops.rowwise import activate, row_dot
@@ -58,7 +58,7 @@ class NgramEmbedding(nn.Module):
     def __call__(self, rows: Rows) -> mx.array:
         return self.ngram_embedding(self.addresses(rows).ravel()).reshape(len(rows.ids), -1)
 
-# %% ../../../nbs/14b_ngram.ipynb #d951693b
+# %% ../../../nbs/14b_ngram.ipynb #4b5998ee
 class NgramLayer(nn.Module):
     def __init__(self, c: QwenConfig, table: int) -> None:
         super().__init__()
@@ -72,9 +72,10 @@ class NgramLayer(nn.Module):
 
     def __call__(self, streams: mx.array, rows: Rows, memories: Memories) -> mx.array:
         features = self.ple_embedding(rows)
-        keys = self.norm_key(self.key_proj(features).reshape(streams.shape))
+        keys, values = project(features, self.key_proj, self.value_proj)
+        keys = self.norm_key(keys.reshape(streams.shape))
         agreement = row_dot(keys, self.norm_query(streams)) / math.sqrt(streams.shape[-1])
         softened = mx.sign(agreement) * mx.sqrt(mx.maximum(mx.abs(agreement), 1e-6))
-        taken = activate(softened, "sigmoid") * self.value_proj(features)[:, None]
+        taken = activate(softened, "sigmoid") * values[:, None]
         spread = self.conv1d(self.norm_conv(taken).reshape(len(streams), -1), memories["ngram"], rows.tentative)
         return taken + spread.reshape(streams.shape)
