@@ -1,5 +1,6 @@
 """Each instruction set against float64 NumPy on any shape, and the rule that a row depends on itself alone."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firewing.base.host import ON_MAC, core_count
+from firewing.models.state import Log
 from firewing.ops.attention import listed_attention, select_keys, span_attention
 from firewing.ops.backend import ROUNDING, extension, forms, using
 from firewing.ops.matrix import linear, matrix_of, matrix_rows
@@ -233,3 +235,14 @@ def test_light_operations_finished_by_a_kernel_equal_mlxs_own(seed):
     a, b = (mx.array(random.normal(size=(3, 4, 8))) for _ in range(2))
     mx.eval(expected := graph(a, b))
     assert mx.array_equal(activate(graph(a, b), "tanh"), activate(expected, "tanh"))
+
+
+def test_a_log_is_written_in_place_only_when_nothing_else_sees_it():
+    log, rows = Log(2, 3), mx.array(np.arange(12, dtype=np.float32).reshape(2, 2, 3))
+    log.write(0, rows, 4)
+    snapshot, waiting = copy.copy(log), log.buffer + 0
+    log.write(1, -rows, 4)
+    mx.eval(log.buffer)
+    log.write(3, rows[:1], 4)
+    assert mx.array_equal(log.buffer.swapaxes(0, 1), mx.concatenate([rows[:1], -rows, rows[:1]]))
+    assert all(mx.array_equal(old[:, :2].swapaxes(0, 1), rows) for old in (snapshot.buffer, waiting))

@@ -17,7 +17,7 @@ from firewing.base.sizes import parse_size
 from firewing.loading.blueprint import read_blueprint
 from firewing.ops.backend import tuned
 from firewing.storage.cache import ExpertCache
-from firewing.storage.reader import Reader
+from firewing.storage.reader import QueuedRead, Reader
 
 IDS = np.random.default_rng(0).integers(0, 320, 140).tolist()
 on_the_cpu = pytest.mark.skipif(not tuned(), reason="bit-identity is promised for the CPU kernels")
@@ -37,10 +37,13 @@ def outputs(model):
 
 @on_the_cpu
 @pytest.mark.parametrize("name", SMALL_MODELS)
-def test_every_cache_size_gives_the_same_bits_with_reads_delayed_at_random(name, monkeypatch):
+@pytest.mark.parametrize("uses_queue", [True, False])
+def test_every_cache_size_gives_the_same_bits_with_reads_delayed_at_random(name, uses_queue, monkeypatch):
+    monkeypatch.setattr(Reader, "uses_queue", uses_queue)
+    monkeypatch.setattr(QueuedRead, "done", lambda read: delays.random() < 0.5 and read.native.done())
+    delays, read = random.Random(0), Reader.read
     with firewing.load(FIXTURES / name) as model:
         logits, tokens = outputs(model)
-    delays, read = random.Random(0), Reader.read
     monkeypatch.setattr(Reader, "read", lambda *given: (time.sleep(delays.random() ** 4 / 500), read(*given)))
     for slots in (2, 3, 7, 13, 1000):
         with with_slots(FIXTURES / name, slots) as model:
@@ -99,6 +102,7 @@ def test_a_file_system_that_refuses_direct_reads(monkeypatch):
 @on_the_cpu
 @pytest.mark.parametrize("good_reads", [0, 5, 23, 90, 200])
 def test_a_failed_read_is_named_and_leaves_no_half_filled_slot(good_reads, monkeypatch):
+    monkeypatch.setattr(Reader, "uses_queue", False)
     with with_slots(FIXTURES / "granite-small", 12) as model:
         expected, counter, preadv = outputs(model), iter(range(10**9)), os.preadv
 

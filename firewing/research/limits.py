@@ -3,13 +3,14 @@
 # %% auto #0
 __all__ = ['clocks', 'lru_misses', 'timed_tokens']
 
-# %% ../../nbs/36c_limits.ipynb #cf4093f4
+# %% ../../nbs/36c_limits.ipynb #d04b4d14
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import asdict
+from threading import get_ident
 from typing import Any
 from unittest.mock import patch
 
@@ -21,25 +22,33 @@ from ..models import decoder
 from ..ops.backend import tuned
 from .locality import lru_hits
 from .runs import prompt_of_length
+from ..storage import records
 from ..storage.reader import QueuedRead
 
-# %% ../../nbs/36c_limits.ipynb #b03cce66
+# %% ../../nbs/36c_limits.ipynb #5b1371fc
 @contextmanager
 def clocks() -> Iterator[Callable[[], np.ndarray]]:
     """A function that reads the seconds in all, in kernels and waiting for reads; then the same within layers."""
-    waited, in_layers, run_layer = [0.0], [0.0] * 3, decoder.run_layer
+    with _clocks() as read:
+        yield lambda: read()[:, :3]
+
+
+@contextmanager
+def _clocks() -> Iterator[Callable[[], np.ndarray]]:
+    """The same, with the seconds in checksums as a fourth figure."""
+    spent, in_layers, run_layer, own = [0.0, 0.0], [0.0] * 4, decoder.run_layer, get_ident()
     kernel_seconds = tuned().kernel_seconds if tuned() else float
 
-    def read() -> tuple[float, float, float]:
-        return time.perf_counter(), kernel_seconds(), waited[0]
+    def read() -> tuple[float, ...]:
+        return time.perf_counter(), kernel_seconds(), *spent
 
-    def timed(wait: Callable[..., Any]) -> Callable[..., Any]:
-        def timed_wait(*arguments: Any) -> Any:
-            start, value = time.perf_counter(), wait(*arguments)
-            waited[0] += time.perf_counter() - start
+    def timed(work: Callable[..., Any], clock: int) -> Callable[..., Any]:
+        def timed_work(*arguments: Any) -> Any:
+            start, value = time.perf_counter(), work(*arguments)
+            spent[clock] += (time.perf_counter() - start) * (get_ident() == own)
             return value
 
-        return timed_wait
+        return timed_work
 
     def timed_layer(*arguments: Any) -> None:
         before = read()
@@ -47,8 +56,9 @@ def clocks() -> Iterator[Callable[[], np.ndarray]]:
         in_layers[:] = [total + now - then for total, now, then in zip(in_layers, read(), before, strict=True)]
 
     with (
-        patch.object(Future, "result", timed(Future.result)),
-        patch.object(QueuedRead, "exception", timed(QueuedRead.exception)),
+        patch.object(Future, "result", timed(Future.result, 0)),
+        patch.object(QueuedRead, "exception", timed(QueuedRead.exception, 0)),
+        patch.object(records, "checksum", timed(records.checksum, 1)),
         patch.object(decoder, "run_layer", timed_layer),
     ):
         yield lambda: np.array([read(), in_layers])
@@ -59,12 +69,12 @@ def lru_misses(routes: np.ndarray, slots: int, warming: int) -> int:
     missed = [round(some.size * (1 - lru_hits(some, slots))) for some in (routes, routes[:warming])]
     return missed[0] - missed[1]
 
-# %% ../../nbs/36c_limits.ipynb #e6781307
+# %% ../../nbs/36c_limits.ipynb #8e2eef24
 def timed_tokens(
     prepared: Prepared, budget: int | None, prompts: list[Any], tokens: int, share: int | None = None, **options: Any
 ) -> Iterator[dict[str, Any]]:
     """For each prompt, or length of one, what a decoded token takes. `share` limits the slots of a layer."""
-    with Model(prepared, budget) as model, clocks() as read:
+    with Model(prepared, budget) as model, _clocks() as read:
         engine, store, routes = model._engine, model._engine.cache.store, defaultdict(list)
         engine.slot_limit = share * store.layers if share else engine.slot_limit
         engine.cache.observer = lambda layer, indices: routes[layer].append(indices)
@@ -73,7 +83,7 @@ def timed_tokens(
             routes.clear()
             prompt = prompt_of_length(prepared.prompter, prompt, run=prompt) if isinstance(prompt, int) else prompt
             times, pieces = zip(*((read(), piece) for piece in model.stream(prompt, **options)), strict=True)
-            (whole, kernels, waiting), layers = ((times[-1] - times[0]) / tokens).tolist()
+            (whole, kernels, waiting, checking), layers = ((times[-1] - times[0]) / tokens).tolist()
             (slots, odd), reply = divmod(engine.cache.capacity, store.layers), pieces[-1].reply
             shares = {layer: slots + (layer < odd) for layer in routes}
             warming = len(reply.prompt_ids) - reply.stats.cached_prompt_tokens
@@ -81,13 +91,14 @@ def timed_tokens(
             yield asdict(reply.stats) | {
                 "mode": reply.mode,
                 "context": len(reply.prompt_ids),
-                "python_seconds_a_layer": (layers[0] - layers[1] - layers[2]) / store.layers,
+                "python_seconds_a_layer": (layers[0] - sum(layers[1:])) / store.layers,
                 "slots_a_layer": engine.cache.capacity / store.layers,
                 "lru_bytes": misses * store.slot_bytes / tokens * (slots < store.experts),
                 "multiplied_bytes": prepared.blueprint.dense_bytes + store.layers * store.top * store.slot_bytes,
                 "seconds": {
                     "kernels": kernels,
                     "waiting for the disk": waiting,
-                    "Python and graph": whole - kernels - waiting,
+                    "checksums": checking,
+                    "Python and graph": whole - kernels - waiting - checking,
                 },
             }
