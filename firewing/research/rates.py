@@ -28,13 +28,14 @@ from ..ops.rowwise import rms_norm
 from ..storage.cache import ExpertStore
 from ..storage.reader import Reader, Slot
 
-# %% ../../nbs/05a_rates.ipynb #ae9542b5
+# %% ../../nbs/05a_rates.ipynb #4791f807
 @dataclass(frozen=True)
 class Rates:
     disk: float  # bytes a second, from the disk into slots
     memory: float  # bytes of weights a second, through a kernel with one row
     flops: float  # with many rows
     operation_seconds: float = 0.0  # to build and run one small operation
+    layer_seconds: float = 0.0  # Python in a layer that streams, for a machine whose operations cannot be timed
 
 
 def _seconds(work: Callable[[], Any], repeats: int = 5) -> float:
@@ -102,7 +103,7 @@ def measure_target_rates() -> Rates:
         write_twin(Path(scratch), real_width_config(1, num_experts=32, **NARROW | real))
         return measure_rates(read_blueprint(Path(scratch)).expert_store())
 
-# %% ../../nbs/05a_rates.ipynb #3a2229d5
+# %% ../../nbs/05a_rates.ipynb #f3bed2a6
 @dataclass(frozen=True)
 class Machine:
     name: str
@@ -116,5 +117,6 @@ def machine_profile(key: str) -> Machine:
     if (key := key.strip().lower()) not in known:
         raise RequestError(f"There is no machine profile {quoted(key)}. There is {', '.join(known)}.")
     it = settings()[f"machine {key}"]
-    rates = Rates(parse_size(it["disk_per_second"]), parse_size(it["memory_per_second"]), float(it["flops"]))
+    disk, memory = parse_size(it["disk_per_second"]), parse_size(it["memory_per_second"])
+    rates = Rates(disk, memory, float(it["flops"]), layer_seconds=float(it.get("layer_seconds", "0")))
     return Machine(it["name"], parse_size(it["memory"]), parse_size(it["budget"]), rates)

@@ -58,7 +58,7 @@ def load_of(blueprint: Blueprint, store: ExpertStore, context: int) -> Load:
     state = network.footprint.fixed_state + seen * network.footprint.token_state
     return Load(blueprint.dense_bytes, store.layers * store.top * store.slot_bytes, state, flops, len(needs))
 
-# %% ../../nbs/05b_speed.ipynb #860e572e
+# %% ../../nbs/05b_speed.ipynb #116847d4
 OPERATIONS_PER_WEIGHT, OPERATIONS_PER_VISIT, MOST_WASTE = 2, 60, 0.15
 
 
@@ -67,7 +67,7 @@ def decode_seconds(load: Load, rates: Rates, hit_rate: float, recall: float, lay
     reading = load.expert_bytes * (1 - hit_rate) * (1 + min(MOST_WASTE, 1 - recall)) / rates.disk
     operations = OPERATIONS_PER_WEIGHT * load.weights + OPERATIONS_PER_VISIT * layers * (hit_rate < 1)
     computing = (load.dense_bytes + load.expert_bytes + load.context_bytes) / rates.memory
-    computing += operations * rates.operation_seconds
+    computing += operations * rates.operation_seconds + layers * rates.layer_seconds
     return math.hypot(reading, recall * computing) + (1 - recall) * computing
 
 # %% ../../nbs/05b_speed.ipynb #1db90912
