@@ -141,3 +141,9 @@ def test_the_main_job_imports_nothing_heavy():
     script = "import sys, firewing.cli.generate, firewing.cli.main; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout.split()
     assert "firewing" in modules and not {"torch", "transformers", "nbdev", "altair", "scipy"} & set(modules)
+
+
+def test_a_terminal_without_a_character_gets_it_spelled_out():
+    runs = [FIXTURES / f"runs/v1-{name}.json" for name in ("narrow", "wide")]
+    done = run_firewing("compare", *runs, "--vary", "canvas", env={"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "canvas 12 \\u2192 32" in done.stdout

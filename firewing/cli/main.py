@@ -3,8 +3,9 @@
 # %% auto #0
 __all__ = ['Norms', 'COMMANDS', 'build_app', 'main']
 
-# %% ../../nbs/52_cli.ipynb #54e74585
+# %% ../../nbs/52_cli.ipynb #8cb24a02
 import inspect
+import io
 import os
 import pkgutil
 import sys
@@ -69,11 +70,13 @@ def build_app(arguments: list[str]) -> typer.Typer:
         app.command(name)(_with_norms(command))
     return app
 
-# %% ../../nbs/52_cli.ipynb #59428e4b
+# %% ../../nbs/52_cli.ipynb #129c9412
 def main(arguments: list[str] | None = None) -> None:
     """The `firewing` command."""
     arguments = sys.argv[1:] if arguments is None else arguments
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a character that a table or answer has
     try:
         build_app(arguments)(arguments, prog_name="firewing")
     except KeyboardInterrupt:
