@@ -145,3 +145,15 @@ def test_granite_keeps_its_budget_through_a_long_prompt(granite, tmp_path):
     )
     assert reply["stats"]["peak_memory_bytes"] <= 600e6
     assert reply["stats"]["bytes_read"] < 1.5 * 2.42e9  # one pass over the experts, and one token
+
+
+def test_guesses_wait_for_the_reads_that_are_needed():
+    store, events = read_blueprint(FIXTURES / "granite-small").expert_store(), []
+    cache = ExpertCache(store, Reader())
+    cache.resize(20)
+    start, hold = cache._start, cache._hold
+    cache._start = lambda layer, *rest: events.append(f"start {layer}") or start(layer, *rest)
+    cache._hold = lambda *given: events.append("arrived") or hold(*given)
+    list(cache.visit(0, np.array([[0, 1, 2]]), upcoming=np.array([[3, 4, 5]])))
+    cache.reader.close()
+    assert events[:5] == ["start 0"] * 3 + ["arrived"] * 2 and events.count("start 1") == 3

@@ -151,7 +151,7 @@ class SlotPool:
             self._banks[layer] = Bank([self.held[layer][expert].expert for expert in range(self.store.experts)])
         return self._banks.get(layer)
 
-# %% ../../nbs/33b_cache.ipynb #b2473264
+# %% ../../nbs/33b_cache.ipynb #bbaec98c
 class ExpertCache(SlotPool):
     def __init__(self, store: ExpertStore, reader: Reader) -> None:
         super().__init__(store, reader)
@@ -213,7 +213,7 @@ class ExpertCache(SlotPool):
         while ready or arriving or missing:
             self._reclaim(wait=not (ready or arriving or self._free))
             self._start_all(layer, missing, arriving)
-            if not missing:
+            if not missing and len(arriving) <= 1:
                 self._start_all(layer + 1, ahead, self._early)
             if ready:
                 yield {expert: held[expert].expert for expert in ready}
