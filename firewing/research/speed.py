@@ -58,8 +58,8 @@ def load_of(blueprint: Blueprint, store: ExpertStore, context: int) -> Load:
     state = network.footprint.fixed_state + seen * network.footprint.token_state
     return Load(blueprint.dense_bytes, store.layers * store.top * store.slot_bytes, state, flops, len(needs))
 
-# %% ../../nbs/05b_speed.ipynb #116847d4
-OPERATIONS_PER_WEIGHT, OPERATIONS_PER_VISIT, MOST_WASTE = 2, 60, 0.15
+# %% ../../nbs/05b_speed.ipynb #9a3a5427
+OPERATIONS_PER_WEIGHT, OPERATIONS_PER_VISIT, MOST_WASTE = 8, 250, 0.15
 
 
 def decode_seconds(load: Load, rates: Rates, hit_rate: float, recall: float, layers: int) -> float:
