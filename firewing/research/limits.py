@@ -25,17 +25,13 @@ from .runs import prompt_of_length
 from ..storage import records
 from ..storage.reader import QueuedRead
 
-# %% ../../nbs/36c_limits.ipynb #5b1371fc
+# %% ../../nbs/36c_limits.ipynb #27712095
 @contextmanager
-def clocks() -> Iterator[Callable[[], np.ndarray]]:
-    """A function that reads the seconds in all, in kernels and waiting for reads; then the same within layers."""
-    with _clocks() as read:
-        yield lambda: read()[:, :3]
+def clocks(checksums: bool = False) -> Iterator[Callable[[], np.ndarray]]:
+    """A function that reads the seconds in all, in kernels, waiting for reads and, if asked, in checksums.
 
-
-@contextmanager
-def _clocks() -> Iterator[Callable[[], np.ndarray]]:
-    """The same, with the seconds in checksums as a fourth figure."""
+    Its second row is the same within layers.
+    """
     spent, in_layers, run_layer, own = [0.0, 0.0], [0.0] * 4, decoder.run_layer, get_ident()
     kernel_seconds = tuned().kernel_seconds if tuned() else float
 
@@ -61,7 +57,7 @@ def _clocks() -> Iterator[Callable[[], np.ndarray]]:
         patch.object(records, "checksum", timed(records.checksum, 1)),
         patch.object(decoder, "run_layer", timed_layer),
     ):
-        yield lambda: np.array([read(), in_layers])
+        yield lambda: np.array([read(), in_layers])[:, : 3 + checksums]
 
 
 def lru_misses(routes: np.ndarray, slots: int, warming: int) -> int:
@@ -69,12 +65,12 @@ def lru_misses(routes: np.ndarray, slots: int, warming: int) -> int:
     missed = [round(some.size * (1 - lru_hits(some, slots))) for some in (routes, routes[:warming])]
     return missed[0] - missed[1]
 
-# %% ../../nbs/36c_limits.ipynb #8e2eef24
+# %% ../../nbs/36c_limits.ipynb #46a140f5
 def timed_tokens(
     prepared: Prepared, budget: int | None, prompts: list[Any], tokens: int, share: int | None = None, **options: Any
 ) -> Iterator[dict[str, Any]]:
     """For each prompt, or length of one, what a decoded token takes. `share` limits the slots of a layer."""
-    with Model(prepared, budget) as model, _clocks() as read:
+    with Model(prepared, budget) as model, clocks(checksums=True) as read:
         engine, store, routes = model._engine, model._engine.cache.store, defaultdict(list)
         engine.slot_limit = share * store.layers if share else engine.slot_limit
         engine.cache.observer = lambda layer, indices: routes[layer].append(indices)
