@@ -13,6 +13,7 @@ from firewing.checkpoint.sources import locate
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "fixtures"
+NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 SMALL_MODELS = ["granite-small", "qwen-small", "qwen-odd", "qwen-long"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

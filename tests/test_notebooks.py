@@ -6,14 +6,18 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from conftest import NOTEBOOKS, ROOT
 
-NOTEBOOKS = sorted((ROOT / "nbs").glob("*.ipynb"))
-CHAPTERS = [path for path in NOTEBOOKS if path.name[:3] in ("00_", "10_", "20_", "30_", "40_")]
+NAMES = ["00_lock", "10_forward", "20_speculative", "30_storage", "40_diffusion"]
+CHAPTERS = [ROOT / f"nbs/{name}.ipynb" for name in NAMES]
 OFFLINE = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
 
 
-@pytest.mark.parametrize("path", [path for path in NOTEBOOKS if path not in CHAPTERS], ids=lambda path: path.stem)
+def name_of(path):
+    return path.relative_to(ROOT / "nbs").with_suffix("").as_posix()
+
+
+@pytest.mark.parametrize("path", [path for path in NOTEBOOKS if path not in CHAPTERS], ids=name_of)
 def test_notebook(path, tmp_path):
     """Run as a script, which spares each of many notebooks the start of a kernel."""
     cells = ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
@@ -22,7 +26,7 @@ def test_notebook(path, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("path", CHAPTERS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", CHAPTERS, ids=name_of)
 def test_chapter_through_papermill(path, tmp_path):
     command = [sys.executable, "-m", "papermill", path, tmp_path / "out.ipynb"]
     result = subprocess.run(command, cwd=ROOT, env=OFFLINE, capture_output=True, text=True)

@@ -1,0 +1,88 @@
+"""Reasoning, tool calls and schemas, through `generate` and the terminal."""
+
+import json
+
+import jsonschema
+import pytest
+import tokenizers
+from conftest import FIXTURES, firewing_json, run_firewing
+
+import firewing
+from firewing.research.drafts.oracles import drafter_fixture
+
+FIELDS = {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
+SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
+TOOLS = [{"type": "function", "function": {"name": "forecast", "parameters": SCHEMA}}]
+CALL = (
+    "<tool_call>\n<function=forecast>\n<parameter=city>\n42\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
+    "</function>\n</tool_call>"
+)
+
+
+@pytest.fixture
+def qwen(copy_of, qwen_files):
+    """The small checkpoint with the target's own template and markers."""
+    folder = copy_of("qwen-small")
+    (folder / "chat_template.jinja").write_bytes((qwen_files / "chat_template.jinja").read_bytes())
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with firewing.load(folder) as model:
+        yield model, lambda text: tokenizer.encode(text).ids
+
+
+def test_reasoning_and_a_typed_call_are_told_apart_while_streaming(qwen):
+    model, encode = qwen
+    forced = encode(f"Rain? ☂\n</think>\n\nOne moment.\n\n{CALL}<|im_end|>")
+    *_, last = pieces = list(model.stream("Weather?", tools=TOOLS, thinking=True, force_ids=forced))
+    reply, deltas = last.reply, [delta["function"] for piece in pieces for delta in piece.tool_calls]
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("Rain? ☂", "One moment.", "tool_calls")
+    assert json.loads("".join(delta.get("arguments", "") for delta in deltas)) == {"city": "42", "days": 3}
+    assert "".join(piece.reasoning for piece in pieces) == reply.reasoning
+    result = {"role": "tool", "tool_call_id": reply.tool_calls[0]["id"], "content": "Rain"}
+    turns = [{"role": "user", "content": "Weather?"}, reply.message, result]
+    again = model.generate(turns, tools=TOOLS, thinking=True, max_tokens=1)
+    assert again.prompt_ids[: len(reply.prompt_ids) + len(forced)] == reply.prompt_ids + forced
+
+
+def test_a_call_cut_off_ends_with_length(qwen):
+    model, encode = qwen
+    reply = model.generate("Weather?", tools=TOOLS, thinking=False, force_ids=encode(CALL), max_tokens=50)
+    assert reply.finish_reason == "length"
+
+
+def test_a_required_call_fits_its_schema(qwen):
+    choice = {"type": "function", "function": {"name": "forecast"}}
+    options = dict(tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, thinking=False, max_tokens=150, seed=0)
+    (call,) = qwen[0].generate("Weather?", **options).tool_calls
+    jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+
+def test_a_client_may_drop_earlier_reasoning(qwen):
+    model, options = qwen[0], dict(thinking=True, temperature=0, max_tokens=8, ignore_eos=True)
+    first = model.generate(opening := [{"role": "user", "content": "Think of a number. " * 20}], **options)
+    turns = [*opening, {"role": "assistant", "content": "Seven."}, {"role": "user", "content": "Another."}]
+    second = model.generate(turns, **options)
+    assert first.reasoning and second.stats.cached_prompt_tokens >= len(first.prompt_ids) - 16
+    assert second.token_ids == model.generate(turns, reuse_prefix=False, **options).token_ids
+
+
+@pytest.mark.parametrize("draft", ["lookup", drafter_fixture("dflash2")], ids=["lookup", "dflash2"])
+def test_an_untrained_model_follows_a_schema_under_speculation(draft):
+    model = firewing.load(FIXTURES / "qwen-small")
+    options = dict(
+        response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}, max_tokens=80
+    )
+    plain = model.generate("Hello", draft="none", temperature=0, **options)
+    assert model.generate("Hello", draft=draft, draft_tokens=3, temperature=0, **options).text == plain.text
+    for seed in range(4):
+        sampled = model.generate("Hello", draft=draft, draft_tokens=3, temperature=1, seed=seed, **options)
+        jsonschema.validate(json.loads(sampled.text), SCHEMA)
+
+
+def test_the_terminal_keeps_the_conversation():
+    arguments = "chat", "--model", FIXTURES / "qwen-small", "--max-tokens", 4
+    talk = firewing_json(*arguments, input='\ufeffOne\r\n\r\nTwo\n/UNDO\n"""\nThree\nFour\n"""\n/exit\nFive\n')
+    assert [message["content"] for message in talk["messages"][::2]] == ["One", "Three\nFour"]
+    assert talk["replies"][1]["stats"]["cached_prompt_tokens"] > 0
+    assert "/help lists" in run_firewing(*arguments, input="/retry\n").stderr

@@ -1,0 +1,148 @@
+"""DiffusionGemma, its decoder, and the commands that take it."""
+
+import json
+import math
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from conftest import FIXTURES, firewing_json, run_firewing
+from hypothesis import given
+from hypothesis import strategies as st
+from servers import serving, turn
+
+import firewing
+from firewing.diffusion.sampler import EntropyBound, read_logits
+from firewing.diffusion.settings import POLICIES, Settings
+from firewing.loading.gemma_layout import gemma_twin_config
+from firewing.loading.twins import write_twin
+from firewing.ops.backend import using
+from firewing.planning.plan import make_plan
+from firewing.planning.rates import machine_profile
+from firewing.research.diffusion.runs import read_run
+from firewing.research.miniatures.thinking_task import Walk, split_walks
+from firewing.storage.policy import LEAST_SLOTS
+
+SMALL, TRAINED, RUNS = (FIXTURES / name for name in ("gemma-small", "diffusion-trained", "runs"))
+WALK = Walk("barn", "river", 4)
+ANSWER = f"At {WALK.places[-1]}."
+
+
+@pytest.fixture(scope="module")
+def model():
+    with firewing.load(TRAINED) as loaded:
+        yield loaded
+
+
+def test_the_mlx_form_agrees_with_transformers(copy_of):
+    folder, random = copy_of("gemma-small"), np.random.default_rng(0)
+    weights = {name: value.astype(mx.float32) for name, value in mx.load(str(SMALL / "model.safetensors")).items()}
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    with using("mlx"), firewing.load(folder) as loaded:
+        for name, prompt in (("short", 5), ("past the window", 150)):
+            ids = random.integers(160, size=prompt), random.integers(160, size=16)
+            for case, earlier in ((name, None), (f"{name}, conditioned", 4 * random.normal(size=(16, 160)))):
+                assert np.abs(loaded.denoise(*ids, earlier) - np.load(SMALL / "golden.npz")[case]).max() < 2e-3
+
+
+def test_the_two_token_anchor():
+    logits = firewing.load(SMALL).denoise([2], [7])
+    assert logits[0, :4] == pytest.approx([0.0884, -0.2443, 1.5758, 0.6944], abs=1e-4)  # from transformers
+
+
+@given(st.integers(0, 2**16), st.sampled_from([0.0, 0.1, 2.0]), st.integers(0, 2))
+def test_acceptance_and_stopping_are_transformers(seed, bound, stability):
+    theirs = pytest.importorskip("transformers.models.diffusion_gemma.generation_diffusion_gemma")
+    import torch
+
+    sampler = theirs.EntropyBoundSampler(theirs.EntropyBoundSamplerConfig(entropy_bound=bound or 1e-30), 12, 40, 10)
+    stopping = theirs.StableAndConfidentStoppingCriteria(stability, 0.2)
+    policy = EntropyBound(Settings(12, entropy_bound=bound or 1e-30, stability=stability, confidence=0.2))
+    random = np.random.default_rng(seed)
+    truth, canvas = np.eye(40)[random.integers(40, size=12)], np.full(12, -1)
+    for step in range(10):
+        logits = (random.normal(size=(12, 40)) + (2 + step) * truth).astype(np.float32)
+        choice = policy.choose(read_logits(logits.copy(), np.float32(1), random.random(12, np.float32)), 10 - step)
+        current, written, best, scores = (
+            torch.tensor(it)[None] for it in (canvas, choice.written, choice.best, logits)
+        )
+        kept = sampler.accept_canvas(current, written, scores, 10 - step)[0].numpy()
+        assert np.array_equal(kept, np.where(choice.accepted, choice.written, canvas))
+        assert bool(stopping(best, scores)) == choice.settled
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_seed_gives_one_answer_at_every_budget_and_with_a_trace(model, policy, tmp_path):
+    options, steps = dict(seed=3, policy=policy, steps=8, canvas=12, max_tokens=36, ignore_eos=True), []
+    expected = model.generate(WALK.question(), observer=steps.append, **options)
+    with firewing.load(TRAINED) as small:
+        small._engine.slot_limit = LEAST_SLOTS
+        reply = small.generate(WALK.question(), trace=tmp_path / "trace", **options)
+    assert reply.token_ids == expected.token_ids and reply.stats.bytes_read > 0 and reply.geometry.canvases == 3
+    lines = list(map(json.loads, (tmp_path / "trace").read_text().splitlines()))
+    assert [line["entropy"] for line in lines] == [step.entropy.tolist() for step in steps]
+
+
+def test_a_step_reads_each_needed_expert_once():
+    with firewing.load(TRAINED) as small:
+        cache, needed = small._engine.cache, []
+        small._engine.slot_limit, cache.reads_ahead = LEAST_SLOTS, False
+        small._engine.cache.resize(0)
+        before, cache.observer = cache.counts.misses, lambda _, indices: needed.append(len(np.unique(indices)))
+        small.denoise([2, 5], list(range(32)))
+        assert cache.counts.misses - before == sum(needed)
+
+
+def test_the_miniature_answers_held_out_questions(model):
+    walks = split_walks()[1]
+    right = [model.generate(walk.question(), seed=0, max_tokens=32).text == f"At {walk.places[-1]}." for walk in walks]
+    assert np.mean(right) >= 0.8
+
+
+@pytest.mark.parametrize("option", [dict(top_p=0.5), dict(draft="lookup"), dict(logprobs=True), dict(canvas=0)])
+def test_an_option_that_would_be_ignored_is_refused(model, option):
+    with pytest.raises(firewing.RequestError, match=next(iter(option))):
+        model.stream("Hello", **option)
+
+
+def test_the_commands_take_it(model, tmp_path):
+    firewing_json("pack", TRAINED, tmp_path / "pack", "--format", "lossless")
+    expected = model.generate(WALK.question(), seed=1)
+    reply = firewing_json("generate", WALK.question(), "--model", tmp_path / "pack", "--seed", 1)
+    assert reply["token_ids"] == expected.token_ids and reply["text"] == ANSWER and WALK.places[0] in reply["reasoning"]
+    assert firewing_json("chat", "--model", TRAINED, "--seed", 1, input=WALK.question())["replies"][0]["text"] == ANSWER
+    assert expected.prompt_ids in firewing_json("tokenize", WALK.question(), "--model", TRAINED).values()
+    with serving("--model", TRAINED) as server:
+        served = server.client.chat.completions.create(model="any", messages=turn(WALK.question()), seed=1)
+    assert served.choices[0].message.content == ANSWER
+
+
+@pytest.mark.parametrize("command", [["check"], ["score", FIXTURES / "reference-v1.jsonl.zst", "--model"]])
+def test_commands_for_token_by_token_models_say_so(command):
+    result = run_firewing(*command, TRAINED)
+    assert result.returncode == 1 and "is a diffusion model" in result.stderr
+
+
+def test_the_full_size_is_planned(tmp_path, monkeypatch):
+    monkeypatch.setattr("firewing.loading.twins.written_bytes", lambda tensor, sparse: 0)
+    write_twin(tmp_path, gemma_twin_config())
+    plan = make_plan(str(tmp_path), context=1024, machine=machine_profile("m1-mini-16gb"))
+    assert plan.memory["experts"] == 30 * 128 and plan.memory["ledger"]["workspace"] > 4 * 256 * 262_144
+    assert math.isclose(plan.speed["decode_tokens_per_second"], 256 / 48 / plan.speed["canvas"]["step_seconds"])
+    assert "needs at least" in make_plan(str(tmp_path), 4 * 10**9, 1024).refusal
+
+
+def test_stored_runs_are_repeated_and_compared(tmp_path):
+    files = RUNS / "v1-narrow.json", RUNS / "v1-wide.json"
+    firewing_json("evaluate", RUNS / "walks.jsonl", "--model", TRAINED, "--canvas", 32, "--output", tmp_path / "run")
+    assert read_run(tmp_path / "run").samples == read_run(files[1]).samples
+    assert "unequal geometry: canvas 12 against 32" in run_firewing("compare", *files).stderr
+    assert firewing_json("compare", *files, "--vary", "canvas")["overall"]["change"] == pytest.approx(2 / 3)
+
+
+def test_a_stored_trace_is_repeated_and_can_be_added_to(model, copy_of):
+    trace = copy_of("runs") / "v1.canvas-trace.jsonl"
+    stored = len(trace.read_text().splitlines())
+    model.generate(WALK.question(), seed=0, canvas=16, max_tokens=16, trace=trace)
+    canvases = [json.loads(line)["canvas"] for line in trace.read_text().splitlines()]
+    assert canvases[:stored] == canvases[stored:]

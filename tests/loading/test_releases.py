@@ -1,0 +1,196 @@
+"""Conversions that people already have, made here with MLX's own quantizer and held against their decoded weights."""
+
+import inspect
+import json
+import re
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from conftest import FIXTURES, edit_json, firewing_json, run_firewing
+
+import firewing
+from firewing.base.errors import CheckpointError, RequestError
+from firewing.checkpoint.catalog import read_catalog
+from firewing.checkpoint.headers import header_bytes
+from firewing.cli.main import build_app
+from firewing.loading.blueprint import Blueprint
+from firewing.loading.packer import pack
+from firewing.ops.backend import cpu_kernels
+
+pytestmark = pytest.mark.skipif(
+    not cpu_kernels(), reason="the MLX form rounds activations, so it cannot be held this close"
+)
+IDS = list(range(250, 270))
+DTYPES = {mx.bfloat16: "BF16", mx.float16: "F16", mx.float32: "F32", mx.uint32: "U32", mx.int64: "I64"}
+PREFIX, TABLE = "model.language_model.", "layers.1.ple.ple_embedding.ngram_embedding"
+
+
+def release(name="qwen-small"):
+    return {key: it for file in (FIXTURES / name).glob("*.safetensors") for key, it in mx.load(str(file)).items()}
+
+
+def save(folder, tensors, name="qwen-small", **config):
+    folder.mkdir()
+    header = header_bytes({key: (DTYPES.get(it.dtype, "F8_E4M3"), it.shape) for key, it in tensors.items()})
+    data = (np.array(mx.contiguous(it).reshape(-1).view(mx.uint8)).tobytes() for it in tensors.values())
+    (folder / "model.safetensors").write_bytes(header + b"".join(data))
+    (folder / "config.json").write_text(json.dumps(read_catalog(FIXTURES / name).config | config))
+    return folder
+
+
+def run(folder, **options):
+    with firewing.load(folder, **options) as model:
+        return model.logits(IDS), model.mode
+
+
+def is_gain(name):
+    return "norm" in name and "linear_attn" not in name and "visual" not in name
+
+
+def as_mlx(tmp_path, prefix="language_model.model.", shift=0.0, shards="shard_", per_head=False, name="qwen-small"):
+    """A conversion with every bit width and group mixed, and a release that holds the same values in float32."""
+    theirs, decoded, turn = {}, {}, iter(range(10**6))
+
+    def put(key, values):
+        """Returns the values that the stored tensor stands for."""
+        if values.ndim < 2 or values.shape[-1] % 32:
+            theirs[key] = values
+            return values
+        number = next(turn)
+        bits, group = (4, 8, 6, 3, 5, 2)[number % 6], 64 if number % 4 and values.shape[-1] % 64 == 0 else 32
+        codes, scales, biases = mx.quantize(values.astype(mx.float16 if number % 5 else mx.bfloat16), group, bits)
+        theirs.update({key: codes, key[:-6] + "scales": scales, key[:-6] + "biases": biases})
+        return mx.dequantize(codes, scales.astype(mx.float32), biases.astype(mx.float32), group, bits)
+
+    source = release(name)
+    for old, values in sorted(source.items()):
+        key = re.sub(r"^model\.(language_model\.)?", prefix, old).replace("lm_head", "language_model.lm_head")
+        key = key.replace("shard_", shards)
+        if per_head and (values.dtype == mx.int64 or "shard_" in old or "block_inject" in old):
+            decoded.setdefault(old, values)
+        elif per_head and (inject := old.replace("input_mix_weight_down", "block_inject_weight")) in source.keys() - {
+            old
+        }:
+            decoded[old], decoded[inject] = mx.split(put(key, mx.concatenate([values, source[inject]])), [len(values)])
+        elif stem := re.match(r"(.*)\.(experts\.gate_up_proj|input_linear\.weight)$", key):
+            halves = zip(("gate", "up"), mx.split(values, 2, axis=1), strict=True)
+            decoded[old] = mx.concatenate([put(f"{stem[1]}.switch_mlp.{n}_proj.weight", it) for n, it in halves], 1)
+        elif stem := re.match(r"(.*)\.(experts\.down_proj|output_linear\.weight)$", key):
+            decoded[old] = put(f"{stem[1]}.switch_mlp.down_proj.weight", values)
+        elif "conv1d" in key:
+            decoded[old], theirs[key] = values, values.swapaxes(1, 2)
+        elif is_gain(key) and shift:
+            theirs[key] = (values.astype(mx.float32) + shift).astype(mx.bfloat16)
+            decoded[old] = theirs[key].astype(mx.float32) - 1
+        else:
+            decoded[old] = put(key, values)
+    if per_head:
+        whole = mx.concatenate([source[f"{PREFIX}{TABLE}.shard_{n}.weight"] for n in range(4)])
+        sizes = source[PREFIX + TABLE.replace("ngram_embedding", "ngram_heads_vocab_sizes")].tolist()
+        for head, rows in enumerate(mx.split(whole, np.cumsum(sizes).tolist())[:-1]):
+            theirs[f"{prefix}{TABLE}.{head}.weight"] = rows
+    config = {"quantization": {"bits": 4, "group_size": 64}, "model_file": "never_run.py"}
+    return save(tmp_path / "theirs", theirs, name, **config), save(tmp_path / "decoded", decoded, name)
+
+
+def assert_stands_for(theirs, decoded, **options):
+    logits, mode = run(theirs, **options)
+    np.testing.assert_allclose(logits, run(decoded)[0], atol=2e-3)
+    assert mode == "modified"
+    return logits
+
+
+@pytest.mark.parametrize(
+    "dialect",
+    [
+        {},
+        {"shift": 1, "shards": "shards."},
+        {"shift": 1, "prefix": "model.", "per_head": True},
+        {"prefix": "model.", "name": "granite-small"},
+    ],
+    ids=["raw", "shifted", "per-head", "granite"],
+)
+def test_an_mlx_conversion_loads_in_place_and_can_be_packed(tmp_path, dialect):
+    theirs, decoded = as_mlx(tmp_path, **dialect)
+    logits = assert_stands_for(theirs, decoded)
+    packed, mode = run(pack(theirs, tmp_path / "pack", "zstd").output)
+    assert np.array_equal(packed, logits) and mode == "modified"
+
+
+def test_a_convention_that_cannot_be_told_is_refused_until_it_is_settled(tmp_path, monkeypatch):
+    theirs, decoded = as_mlx(tmp_path, shift=0.5)
+    with pytest.raises(CheckpointError, match="--norms shifted"):
+        firewing.load(theirs)
+    with pytest.raises(RequestError, match="raw, shifted or auto"):
+        firewing.load(theirs, norms="plus")
+    assert not np.allclose(assert_stands_for(theirs, decoded, norms="shifted"), run(theirs, norms="raw")[0], atol=0.1)
+    assert_stands_for(pack(theirs, tmp_path / "mistaken", norms="raw").output, decoded, norms="shifted")
+    assert_stands_for(pack(theirs, tmp_path / "pack", norms="shifted").output, decoded)
+    monkeypatch.setenv("FIREWING_NORMS", " Shifted ")
+    assert_stands_for(theirs, decoded)
+    assert Blueprint(read_catalog(FIXTURES / "qwen-small")).norms == "raw"
+
+
+def test_every_command_that_loads_takes_the_convention(tmp_path):
+    takers = {
+        it.name for it in build_app([]).registered_commands if "norms" in inspect.signature(it.callback).parameters
+    }
+    assert takers >= {"generate", "plan", "check", "pack", "score", "bench", "routes"}
+    theirs, decoded = as_mlx(tmp_path, shift=0.5)
+    (ids := tmp_path / "ids.json").write_text(json.dumps(IDS))
+    asked = "generate", "--model", theirs, "--ids", ids, "--max-tokens", 8, "--temperature", 0, "--ignore-eos"
+    assert "--norms shifted" in run_firewing(*asked).stderr
+    expected = firewing.load(decoded).generate(IDS, max_tokens=8, temperature=0, ignore_eos=True).token_ids
+    assert firewing_json(*asked, "--norms", "Shifted")["token_ids"] == expected
+    brief = "--prompt-tokens", 4, "--max-tokens", 2, "--cold", 1, "--warm", 0  # in a process of its own
+    assert firewing_json("bench", theirs, *brief, "--norms", "shifted")["mode"] == "modified"
+
+
+def as_fp8(tmp_path, block, scale_type):
+    theirs, decoded = {}, release()
+
+    def put(key, values):
+        scales = mx.random.uniform(0.002, 0.008, [-(-size // block) for size in values.shape]).astype(scale_type)
+        spread = mx.repeat(mx.repeat(scales, block, 0), block, 1)[: values.shape[0], : values.shape[1]]
+        theirs[key], theirs[f"{key}_scale_inv"] = mx.to_fp8(values.astype(mx.float32) / spread), scales
+        return mx.from_fp8(theirs[key], mx.float32) * spread
+
+    mx.random.seed(0)
+    for key, values in list(decoded.items()):
+        if stem := re.match(r"(.*\.experts)\.(gate_up|down)_proj$", key):
+            parts = stem[2].split("_")
+            each = [enumerate(half) for half in (mx.split(values, 2, axis=1) if len(parts) == 2 else [values])]
+            stacks = zip(parts, each, strict=True)
+            stacks = [[put(f"{stem[1]}.{n}.{part}_proj.weight", it) for n, it in stack] for part, stack in stacks]
+            decoded[key] = mx.concatenate([mx.stack(stack) for stack in stacks], axis=1)
+        elif "shard_" in key:
+            theirs[key] = mx.to_fp8(values.astype(mx.float32) * 64 / 3)
+            theirs[f"{PREFIX}{TABLE}.weight_scale"] = mx.array([3 / 64], mx.bfloat16)
+            decoded[key] = mx.from_fp8(theirs[key], mx.float32) * 3 / 64
+        else:
+            theirs[key] = values
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [block, block]}}
+    return save(tmp_path / "theirs", theirs, **config), save(tmp_path / "decoded", decoded)
+
+
+@pytest.mark.parametrize("block, scale_type", [(128, mx.bfloat16), (32, mx.float32)])
+def test_the_fp8_release_loads_in_place_and_can_be_packed(tmp_path, block, scale_type):
+    theirs, decoded = as_fp8(tmp_path, block, scale_type)
+    logits = assert_stands_for(theirs, decoded)
+    assert np.array_equal(run(pack(theirs, tmp_path / "zstd", "zstd").output)[0], logits)
+    smaller = run(pack(theirs, tmp_path / "q6", "q6").output)[0]
+    assert 0 < np.median(np.abs(smaller - logits)) < 0.2 * logits.std()
+
+
+def test_other_kinds_of_quantization_and_wrong_shapes_are_refused(tmp_path):
+    theirs, _ = as_mlx(tmp_path)
+    tensors = mx.load(str(theirs / "model.safetensors"))
+    scales, biases = (f"language_model.lm_head.{part}" for part in ("scales", "biases"))
+    with pytest.raises(CheckpointError, match="fit no MLX affine form"):
+        firewing.load(save(tmp_path / "cut", tensors | {scales: tensors[scales][1:]}))
+    with pytest.raises(CheckpointError, match="lacks the tensor lm_head.biases"):
+        firewing.load(save(tmp_path / "bare", {key: it for key, it in tensors.items() if key != biases}))
+    edit_json(theirs / "config.json", lambda config: config["quantization"].update(mode="mxfp4"))
+    with pytest.raises(CheckpointError, match="unsupported quantization 'mxfp4'"):
+        firewing.load(theirs)
