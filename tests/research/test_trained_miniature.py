@@ -69,8 +69,8 @@ def test_drafts_pass_about_as_often_as_in_training(model, draft, name):
         assert reply.stats.accepted_drafts > 0
     drafted = [window for window in windows if len(window.tokens) > 1]
     assert any(window.accepted < len(window.tokens) - 1 for window in drafted)
-    promised = json.loads((TARGET / "training.json").read_text())[f"{name}_first_draft_agreement"]
-    assert np.mean([window.accepted > 0 for window in drafted]) > promised - 0.15
+    in_training = json.loads((TARGET / "training.json").read_text())[f"{name}_first_draft_agreement"]
+    assert np.mean([window.accepted > 0 for window in drafted]) > in_training - 0.15
 
 
 def test_records_hold_the_distributions_that_verification_used(model):
@@ -94,5 +94,5 @@ def test_sampled_drafts_are_often_right_and_sometimes_wrong(model, draft):
 
 
 def test_the_miniature_has_learned_its_text():
-    """A diary has about 0.35 nats a token, and a model that knows nothing loses 5.9."""
+    """The drafting task has about 0.35 nats a token, and a model that knows nothing loses 5.9."""
     assert json.loads((TARGET / "training.json").read_text())["target_loss"] < 1.5

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['DAYS', 'ANIMALS', 'VERBS', 'COLOURS', 'THINGS', 'PLACES', 'SLOTS', 'ODDS', 'SUCCESSORS', 'MASK', 'VOCABULARY',
-           'diary', 'question', 'conversation', 'save_diary_tokenizer', 'diary_rows']
+           'answer', 'question', 'conversation', 'save_drafting_tokenizer', 'training_rows']
 
 # %% ../../../nbs/research/miniatures/drafting_task.ipynb #08f75ce4
 import json
@@ -14,10 +14,7 @@ import tokenizers
 from .checkpoints import save_byte_tokenizer
 
 # %% ../../../nbs/research/miniatures/drafting_task.ipynb #57f57d28
-def _words(text: str) -> list[str]:
-    return text.split()
-
-
+_words = str.split
 DAYS = _words("Monday Tuesday Wednesday Thursday Friday Saturday Sunday")
 ANIMALS = _words("fox owl hare wolf crow mole toad lynx swan deer wren newt")
 VERBS = _words("finds hides paints drops carries mends sells buys lifts washes guards loses")
@@ -41,7 +38,7 @@ def _successor_table() -> np.ndarray:
 SUCCESSORS = _successor_table()  # [slot, word before, day, rank]
 
 
-def diary(random: np.random.Generator, animal: int, first_day: int) -> str:
+def answer(random: np.random.Generator, animal: int, first_day: int) -> str:
     """A sentence for each day from `first_day` to Sunday."""
     sentences, word = [], animal
     for day in range(first_day, len(DAYS)):
@@ -67,7 +64,7 @@ def conversation(random: np.random.Generator, turns: int = 4) -> str:
     for _ in range(turns):
         animal, day = int(random.integers(len(ANIMALS))), int(random.integers(len(DAYS)))
         asked, day = (question(animal, day), day) if random.random() < 0.85 else (noise(), 0)
-        messages += [("user", asked), ("assistant", diary(random, animal, day))]
+        messages += [("user", asked), ("assistant", answer(random, animal, day))]
     return "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in messages)
 
 # %% ../../../nbs/research/miniatures/drafting_task.ipynb #eb2fd1f6
@@ -75,7 +72,7 @@ MASK, VOCABULARY = 259, 352
 _FRAME = _words("On What system user assistant ĠOn Ġthe Ġnear Ġdoes Ġdo Ġon")  # Ġ is a space
 
 
-def save_diary_tokenizer(folder: Path) -> tokenizers.Tokenizer:
+def save_drafting_tokenizer(folder: Path) -> tokenizers.Tokenizer:
     """Write a tokenizer, a chat template and a generation config."""
     save_byte_tokenizer(folder, do_sample=True, temperature=1.0, top_k=20, top_p=0.95)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -88,7 +85,7 @@ def save_diary_tokenizer(folder: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def diary_rows(tokenizer: tokenizers.Tokenizer, count: int, length: int, seed: int) -> np.ndarray:
+def training_rows(tokenizer: tokenizers.Tokenizer, count: int, length: int, seed: int) -> np.ndarray:
     """Token ids [count, length]: the start of a fresh conversation in each row."""
     random, rows = np.random.default_rng(seed), list[list[int]]()
     while len(rows) < count:
