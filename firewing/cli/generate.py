@@ -17,7 +17,7 @@ from typing import Annotated, Any
 import typer
 
 from ..api.laboratory.controls import refuse_overwriting
-from ..api.model import Model
+from ..api.model import Model, runtime_of
 from ..api.options import Options
 from ..api.replies import Piece, Reply
 from ..api.unloaded import UnloadedModel
@@ -66,23 +66,23 @@ def with_canvas_options(command: Callable[..., None]) -> Callable[..., None]:
 ShowCanvas = Annotated[bool, typer.Option("--show-canvas", help="Diffusion: draw the canvas as it settles.")]
 
 
-def drawn(step: Step, prepared: UnloadedModel) -> str:
+def drawn(step: Step, unloaded: UnloadedModel) -> str:
     """One step as a line of text, up to the first stop token that it accepts."""
-    words, tokenizer = [], prepared.prompter.tokenizer
+    words, tokenizer = [], unloaded.prompter.tokenizer
     for token, accepted in zip(step.best.tolist(), step.accepted | step.last, strict=True):
         words.append("·" if not accepted else tokenizer.decode([token], True) if tokenizer else f" {token} ")
-        if accepted and token in prepared.defaults.stop_ids:
+        if accepted and token in unloaded.defaults.stop_ids:
             break
     return f"canvas {step.canvas_index + 1}, step {step.number + 1}: " + harmless("".join(words)).replace("\n", "↵")
 
 
 @contextmanager
-def canvas_view(prepared: UnloadedModel, wanted: bool) -> Iterator[Callable[[Step], None] | None]:
+def canvas_view(unloaded: UnloadedModel, wanted: bool) -> Iterator[Callable[[Step], None] | None]:
     """An observer that draws, if one is wanted."""
-    if wanted and not prepared.diffusion:
+    if wanted and not unloaded.diffusion:
         raise RequestError("--show-canvas is for diffusion models, and this one would ignore it.")
     if not (wanted and sys.stderr.isatty()):
-        yield (lambda step: print(drawn(step, prepared), file=sys.stderr)) if wanted else None
+        yield (lambda step: print(drawn(step, unloaded), file=sys.stderr)) if wanted else None
         return
     from rich import console, live, text
 
@@ -92,7 +92,7 @@ def canvas_view(prepared: UnloadedModel, wanted: bool) -> Iterator[Callable[[Ste
         if step.canvas_index and not step.number:
             print(file=sys.stderr)  # below the answer so far
         view.start()
-        view.update(text.Text(drawn(step, prepared), style="dim"), refresh=True)
+        view.update(text.Text(drawn(step, unloaded), style="dim"), refresh=True)
         if step.last:
             view.stop()
 
@@ -225,11 +225,11 @@ def generate(
         raise RequestError("Log-probabilities are part of the JSON output. Add --json.")
     refuse_overwriting({"ids": ids, "tools": tools, "schema": schema, **controls})
     budget, request = None if memory is None else parse_size(memory), read_prompt(prompt, ids, image, video)
-    with progress_bar() as progress, canvas_view(prepared := UnloadedModel(model, progress), show_canvas) as draw:
-        checked = prepared.check(request, options | {"observer": draw})
-        with Model(prepared, budget, progress) as loaded:
-            pieces = loaded._start(checked)
-            *_, piece = pieces if json else show(pieces, as_ids=prepared.prompter.tokenizer is None)
+    with progress_bar() as progress, canvas_view(unloaded := UnloadedModel(model, progress), show_canvas) as draw:
+        checked = unloaded.check(request, options | {"observer": draw})
+        with Model(unloaded, budget, progress) as loaded:
+            pieces = runtime_of(loaded).start(checked)
+            *_, piece = pieces if json else show(pieces, as_ids=unloaded.prompter.tokenizer is None)
     assert piece.reply
     if json:
         print_json(asdict(piece.reply))
@@ -257,8 +257,8 @@ def tokenize(
     request = read_prompt(prompt, None, image, video)
     options = dict(thinking=thinking, reasoning_effort=reasoning_effort, tools=read_tools(tools) if tools else None)
     with progress_bar() as progress:
-        prompter = (prepared := UnloadedModel(model, progress)).prompter
-    variables = prepared.turns.variables(prepared.defaults.with_changes(options))
+        prompter = (unloaded := UnloadedModel(model, progress)).prompter
+    variables = unloaded.turns.variables(unloaded.defaults.with_changes(options))
     ids = prompter.ids(request, **variables) if template else prompter.bare_ids(request)
     assert prompter.tokenizer
     if json:

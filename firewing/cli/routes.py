@@ -11,7 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..api.model import Model, UnloadedModel
+from ..api.model import Model, runtime_of
+from ..api.unloaded import UnloadedModel
 from ..base.errors import RequestError
 from ..base.files import read_text
 from ..base.sizes import format_size, parse_size
@@ -26,14 +27,14 @@ from ..research.evidence.reports import text_table
 from ..storage.policy import LEAST_SLOTS, passing_slots
 
 # %% ../../nbs/cli/routes.ipynb #b5012bbb
-def _passage(prepared: UnloadedModel, file: Path, is_text: bool) -> list[int]:
-    tokenizer = prepared.prompter.tokenizer
+def _passage(unloaded: UnloadedModel, file: Path, is_text: bool) -> list[int]:
+    tokenizer = unloaded.prompter.tokenizer
     if is_text and tokenizer is None:
-        raise RequestError(f"{prepared.folder} has no tokenizer.json, so give token ids with --ids.")
+        raise RequestError(f"{unloaded.folder} has no tokenizer.json, so give token ids with --ids.")
     ids = tokenizer.encode(read_text(file, RequestError)) if is_text and tokenizer else read_ids(file)
     try:
-        prepared.check_length(len(ids), 0)
-        return checked_ids(ids, prepared.prompter.vocabulary)
+        unloaded.check_length(len(ids), 0)
+        return checked_ids(ids, unloaded.prompter.vocabulary)
     except RequestError as cause:
         raise RequestError(f"{file}: {cause}") from cause
 
@@ -42,14 +43,14 @@ def _record(path: Path, texts: list[Path], ids: list[Path], model: str | None, b
     if os.path.lexists(path) or not path.parent.is_dir():
         raise TraceError(f"{path} already exists, or its folder does not. Name a new file for the recording.")
     with progress_bar() as progress:
-        prepared, passages = UnloadedModel(model, progress), dict[str, list[int]]()
+        unloaded, passages = UnloadedModel(model, progress), dict[str, list[int]]()
         for number, file in enumerate([*texts, *ids]):
             name = file.stem
             while name in passages:
                 name += "'"
-            passages[name] = _passage(prepared, file, number < len(texts))
-        with Model(prepared, budget, progress) as loaded:
-            save_trace(record_trace(loaded._engine, prepared.folder, passages, progress), path)
+            passages[name] = _passage(unloaded, file, number < len(texts))
+        with Model(unloaded, budget, progress) as loaded:
+            save_trace(record_trace(runtime_of(loaded).engine, unloaded.folder, passages, progress), path)
 
 # %% ../../nbs/cli/routes.ipynb #0a0129cd
 def _bounds(trace: Trace, slots: int, rates: Bandwidths, drafts: int, acceptance: float) -> list[dict[str, Any]]:
@@ -120,8 +121,8 @@ def routes(
     if mixed:
         report["mixed"] = _mixed(found, mixed, slots, rates)
     if replay:
-        with progress_bar() as progress, Model(prepared := UnloadedModel(model, progress), budget, progress) as loaded:
-            prepared.check_length(len((start := found.only(list(found.passages)[:1], replay)).ids), 0)
-            report["replay"] = list(replay_trace(loaded._engine, start, slots))
+        with progress_bar() as progress, Model(unloaded := UnloadedModel(model, progress), budget, progress) as loaded:
+            unloaded.check_length(len((start := found.only(list(found.passages)[:1], replay)).ids), 0)
+            report["replay"] = list(replay_trace(runtime_of(loaded).engine, start, slots))
     report["bounds"] = _bounds(found, slots, rates, drafts, acceptance)
     print_json(report) if json else _print(report)

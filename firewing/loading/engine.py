@@ -5,6 +5,7 @@ __all__ = ['NO_DRAFTING', 'draw_up_ledger', 'Drafting', 'Kept', 'Engine']
 
 # %% ../../nbs/loading/engine.ipynb #7767bbf5
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -167,18 +168,15 @@ class Engine:
     def step(self, ids: Sequence[int], state: State, tentative: bool = False, taps: Sequence[int] = ()) -> Advance:
         """Advance by a few tokens. For tentative ones `union` counts the distinct experts, in units of one row's."""
         self.make_room(PassDemand(max(state.capacity, len(state) + len(ids)), max(1, len(ids) - self.drafting.drafts)))
-        unions, observer = list[float](), self.cache.observer
+        unions = list[float]()
 
         def count(layer: int, indices: np.ndarray) -> None:
             unions.append(len(set(indices.ravel().tolist())) / indices.shape[1])
-            if observer:
-                observer(layer, indices)
 
-        self.cache.observer = count if tentative else observer
-        try:
-            return self.network.advance(ids, state, tentative=tentative, taps=taps)
-        finally:
-            self.cache.observer, self.union = observer, sum(unions) / len(unions) if unions else 1.0
+        with self.cache.watching(count) if tentative else nullcontext():
+            advance = self.network.advance(ids, state, tentative=tentative, taps=taps)
+        self.union = sum(unions) / len(unions) if unions else 1.0
+        return advance
 
     def close(self) -> None:
         """Stop the reading threads, close the files and give up the cache."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from ..api.model import Model
+from ..api.model import Model, runtime_of
 from ..api.replies import Piece
 from ..base.errors import Cancelled, RequestError
 from ..loading.ledger import PassDemand
@@ -65,26 +65,27 @@ class Worker:
 
     def __init__(self, model: Model, name: str, options: Mapping[str, Any], forced: Sequence[list[int]] = ()) -> None:
         self.model, self.name, self.options, self.forced = model, name, options, forced
+        self.runtime = runtime_of(model)
         self.laboratory = bool(forced or options.get("trace") or options.get("force_windows"))
 
     def _make_room(self, size: int) -> None:
         if size > 1_000_000:  # less is within the ledger's reserve
-            self.model._engine.admit(1, "a request this large", size)
-            self.model._engine.make_room(PassDemand(extra=size))
+            self.runtime.engine.admit(1, "a request this large", size)
+            self.runtime.engine.make_room(PassDemand(extra=size))
 
     def _start(self, job: Job) -> tuple[Ask, Iterator[Piece]]:
         self._make_room(job.parsing_bytes)
-        ask, number = read_ask(job.body.read(), job.chat), self.model._requests
+        ask, number = read_ask(job.body.read(), job.chat), self.runtime.requests
         self._make_room(tokenizing_bytes([ask.prompt, ask.options]))
         if isinstance(prompt := ask.prompt, str):
-            if (tokenizer := self.model._prepared.prompter.tokenizer) is None:
+            if (tokenizer := self.runtime.unloaded.prompter.tokenizer) is None:
                 raise RequestError("This model has no tokenizer, so the prompt must be token ids.")
             prompt = tokenizer.encode(prompt, add_special_tokens=True)
-        own = dict(self.options, force_ids=self.forced[number] if number < len(self.forced) else None)
+        own: Any = dict(self.options, force_ids=self.forced[number] if number < len(self.forced) else None)
         return ask, self.model.stream(prompt, **ask.options, **own, cancelled=job.cancelled.is_set)
 
     def _without_paths(self, message: str) -> str:
-        paths = {self.model._prepared.folder: self.name}
+        paths = {self.runtime.unloaded.folder: self.name}
         paths |= {path: path.name for path in self.options.values() if isinstance(path, Path)}
         for path, name in paths.items():
             message = message.replace(str(path), name) if path.is_absolute() else message

@@ -51,8 +51,8 @@ class StreamedExperts:
             mx.async_eval(meanwhile)
         if on_gpu:
             mx.eval(indices, guess)
-        if cache.observer:
-            cache.observer(self.layer, np.array(indices))
+        for watcher in cache.watchers:
+            watcher(self.layer, np.array(indices))
         if bank:
             rows, order = every_pair(*indices.shape)
             cache.counts.hits += indices.shape[1]

@@ -134,18 +134,10 @@ def test_each_expert_is_one_read_from_the_start_of_a_page(packed):
     assert all(len(it) == 1 and it[0][0].offset % 4096 == 0 for it in runs)
 
 
-@pytest.mark.parametrize("share", ["0.5", "1"])
-def test_compressed_entries_spare_the_disk_and_change_no_bit(packed, monkeypatch, share):
-    monkeypatch.setenv("FIREWING_COMPRESSED_SHARE", share)
-    with firewing.load(packed(GRANITE, "zstd")) as model:
-        model._engine.slot_limit, cache = 15, model._engine.cache
-        ours = model.generate(IDS, max_tokens=20, temperature=0, ignore_eos=True, draft="none")
-        assert sum(shelf.hits for shelf in cache.shelves) > 5 and cache.slot_count <= 15
-        assert all(len(shelf.entries) <= shelf.capacity for shelf in cache.shelves)
-        assert np.array_equal(model.logits(IDS), logits(GRANITE))
-    assert (
-        ours.token_ids == firewing.load(GRANITE).generate(IDS, max_tokens=20, temperature=0, ignore_eos=True).token_ids
-    )
+def test_the_compressed_share_is_accepted_with_a_notice(packed, monkeypatch):
+    monkeypatch.setenv("FIREWING_COMPRESSED_SHARE", "0.5")
+    with pytest.warns(UserWarning, match="FIREWING_COMPRESSED_SHARE does nothing"):
+        assert np.array_equal(logits(packed(GRANITE, "zstd")), logits(GRANITE))
 
 
 def flip(path, offset):

@@ -10,23 +10,23 @@ from pathlib import Path
 
 import numpy as np
 
-from ...api.model import Model
+from ...api.model import Model, runtime_of
 from ...storage.policy import Popularity
 from ...storage.reader import Extent, Reader, Slot
 
 # %% ../../../nbs/research/caching/ablations.ipynb #94438296
 def without_look_ahead(model: Model) -> None:
-    model._engine.cache.reads_ahead = False
+    runtime_of(model).engine.cache.reads_ahead = False
 
 
 def with_blind_look_ahead(model: Model) -> None:
     """Read every guess, however often guesses have been wrong."""
-    model._engine.cache.foresight.TRUSTED = 0
+    runtime_of(model).engine.cache.ahead.trust.TRUSTED = 0
 
 
 def with_lru(model: Model) -> None:
     """Counts that halve with every token rank experts by their last use."""
-    cache = model._engine.cache
+    cache = runtime_of(model).engine.cache
     cache.popularity = [Popularity(cache.store.experts, decay=0.5) for _ in cache.popularity]
 
 

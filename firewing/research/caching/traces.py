@@ -76,15 +76,14 @@ def record_trace(
         filled[layer] += len(indices)
         progress("Recording routes", sum(filled), len(ids) * store.layers)
 
-    engine.cache.observer = observe
     try:
         for name, passage in passages.items():
             engine.admit(len(passage), f"the {len(passage):,} tokens of {quoted(name)}", routes.nbytes)
-            for advance in engine.read_prompt(passage, engine.network.new_state(), routes.nbytes):
-                mx.eval(advance.streams)
-                del advance
+            with engine.cache.watching(observe):
+                for advance in engine.read_prompt(passage, engine.network.new_state(), routes.nbytes):
+                    mx.eval(advance.streams)
+                    del advance
     finally:
-        engine.cache.observer = None
         engine.cache.settle()
     sizes, counts = (store.slot_bytes, engine.blueprint.dense_bytes), {name: len(p) for name, p in passages.items()}
     return Trace(describe_model(folder), engine.mode, store.experts, *sizes, counts, ids, routes)

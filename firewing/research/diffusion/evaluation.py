@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ...api.model import Model
+from ...api.model import Model, runtime_of
 from ...api.unloaded import UnloadedModel
 from ...base.errors import FirewingError, quoted
 from ...base.host import Progress, no_progress
@@ -27,16 +27,16 @@ def shipped_prompts() -> Path:
 
 
 def checked_options(
-    prepared: UnloadedModel, questions: Sequence[Question], canvases: int, options: Mapping[str, Any]
+    unloaded: UnloadedModel, questions: Sequence[Question], canvases: int, options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The options of each request, once every prompt is known to be possible."""
-    if not (prepared.diffusion and prepared.prompter.tokenizer):
-        raise EvaluationError(f"{prepared.folder} is not a diffusion model with a tokenizer. For others, use `score`.")
-    prepared.check("Hello", options)
-    whole = {**options, "max_tokens": canvases * (options.get("canvas") or prepared.diffusion.canvas)}
+    if not (unloaded.diffusion and unloaded.prompter.tokenizer):
+        raise EvaluationError(f"{unloaded.folder} is not a diffusion model with a tokenizer. For others, use `score`.")
+    unloaded.check("Hello", options)
+    whole = {**options, "max_tokens": canvases * (options.get("canvas") or unloaded.diffusion.canvas)}
     for question in questions:
         try:
-            prepared.check(question.prompt, whole)
+            unloaded.check(question.prompt, whole)
         except FirewingError as cause:
             raise EvaluationError(f"Prompt {quoted(question.name)}: {cause}") from cause
     return whole
@@ -51,17 +51,17 @@ def run_prompts(
     **options: Any,
 ) -> Run:
     """Answer every question with every seed. `options` are those of `generate`."""
-    prepared = model._prepared
-    whole, tokenizer = checked_options(prepared, questions, canvases, options), prepared.prompter.tokenizer
-    run = Run(describe_model(prepared.folder)["name"], model.mode, {}, {}, list(questions))
+    unloaded = runtime_of(model).unloaded
+    whole, tokenizer = checked_options(unloaded, questions, canvases, options), unloaded.prompter.tokenizer
+    run = Run(describe_model(unloaded.folder)["name"], model.mode, {}, {}, list(questions))
     for question in questions:
         for seed in seeds:
             reply = model.generate(question.prompt, seed=seed, **whole)
             assert reply.geometry and tokenizer
             used = asdict(reply.geometry)
             run.geometry = dict(canvas=used["canvas"], steps=used["step_limit"], canvases=used["canvas_limit"])
-            run.decoder = {name: used[name] for name in asdict(prepared.diffusion) if name not in run.geometry}  # type: ignore[arg-type]
-            text = tokenizer.decode([n for n in reply.token_ids if n not in prepared.defaults.stop_ids], True)
+            run.decoder = {name: used[name] for name in asdict(unloaded.diffusion) if name not in run.geometry}  # type: ignore[arg-type]
+            text = tokenizer.decode([n for n in reply.token_ids if n not in unloaded.defaults.stop_ids], True)
             run.samples.append(Sample(question.name, seed, reply.prompt_ids, text, used["steps"]))
             progress("Answering", len(run.samples), len(questions) * len(seeds))
     return run

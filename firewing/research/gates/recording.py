@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from ...api.model import Model
+from ...api.model import Model, runtime_of
+from ...api.runtime import logit_rows
 from ...base.errors import RequestError, quoted
 from ...base.files import MAX_TEXT_BYTES, parse_json
 from ...chat.media.parts import require_data_urls
 from ...chat.prompts import Prompter
 from ...chat.tokenizer import Tokenizer
-from ...decode.loop import finite
 from .responses import TOP, ScoreError
 from ..parity.reference import earliest_ties, reference_model
 
@@ -32,16 +32,8 @@ LOGITS_AT_ONCE = 2**20
 
 def forced_logits(model: Model, prompt: Sequence[int], tokens: Sequence[int]) -> Iterator[np.ndarray]:
     """The logits that precede each of `tokens`, a few rows at a time, within the model's budget."""
-    ids, network, row = [*prompt, *tokens[:-1]], model._engine.network, 0
-    step = max(1, LOGITS_AT_ONCE // network.vocab_size)
-    extra = 40 * step * network.vocab_size  # the caller works on them in float64
-    model._admit(len(ids), 0, extra, model._prepared.viewing(prompt, len(ids)))
-    with model._settled():
-        for advance in model._engine.read_prompt(ids, network.new_state(), extra):
-            for first in range(max(0, len(prompt) - 1 - row), len(advance.streams), step):
-                yield finite(network.logits(advance.streams[first : first + step]))
-            row += len(advance.streams)
-            del advance
+    held = 24 * LOGITS_AT_ONCE  # the caller works on them in float64
+    return logit_rows(runtime_of(model), prompt, tokens[:-1], len(prompt) - 1, held, LOGITS_AT_ONCE)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -120,7 +112,7 @@ GREEDY: dict[str, Any] = dict(temperature=0, repetition_penalty=1, presence_pena
 
 
 def ask_firewing(model: Model, request: Request) -> dict[str, Any]:
-    prompter = model._prepared.prompter
+    prompter = runtime_of(model).unloaded.prompter
     prompt = prompt_ids(prompter, request)
     tokens = model.generate(prompt, max_tokens=request["max_tokens"], **GREEDY).token_ids
     assert prompter.tokenizer

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...api.model import Model, UnloadedModel
+from ...api.model import Model, runtime_of
+from ...api.unloaded import UnloadedModel
 from ...base.errors import RequestError, quoted
 from ...base.host import Progress, no_progress
 from ...chat.prompts import Pictured, checked_ids
@@ -43,14 +44,14 @@ def compare(completion: Completion, logits: Iterable[np.ndarray]) -> dict[str, l
     return rounded | {name: column.astype(int).tolist() for name, column in flags.items()}
 
 # %% ../../../nbs/research/gates/scoring.ipynb #c8b35443
-def is_right(prepared: UnloadedModel, case: Mapping[str, Any], tokens: Sequence[int]) -> bool:
+def is_right(unloaded: UnloadedModel, case: Mapping[str, Any], tokens: Sequence[int]) -> bool:
     """Whether these tokens do a case's task."""
-    assert prepared.prompter.tokenizer
-    return GRADERS[case.get("grader", "contains")](prepared.prompter.tokenizer.decode(tokens), [], case["answer"])
+    assert unloaded.prompter.tokenizer
+    return GRADERS[case.get("grader", "contains")](unloaded.prompter.tokenizer.decode(tokens), [], case["answer"])
 
 # %% ../../../nbs/research/gates/scoring.ipynb #5b1a021c
 def _sample(model: Model, case: Mapping[str, Any]) -> dict[str, Any]:
-    prompter, request = model._prepared.prompter, case["request"]
+    prompter, request = runtime_of(model).unloaded.prompter, case["request"]
     completion = read_completion(case, prompter.tokenizer, prompter.vocabulary)
     ours = prompt_ids(prompter, request)
     prompt = checked_ids(completion.prompt_ids or ours, prompter.vocabulary)
@@ -65,7 +66,7 @@ def _sample(model: Model, case: Mapping[str, Any]) -> dict[str, Any]:
         if not all(sample["follows"]):
             tokens = model.generate(prompt, max_tokens=asked or len(tokens), **GREEDY).token_ids
         texts = {"reference_right": completion.ids, "local_right": tokens}
-        sample |= {key: is_right(model._prepared, case, ids) for key, ids in texts.items()}
+        sample |= {key: is_right(runtime_of(model).unloaded, case, ids) for key, ids in texts.items()}
     return sample
 
 # %% ../../../nbs/research/gates/scoring.ipynb #69916626
@@ -77,12 +78,12 @@ def _naming(case: Mapping[str, Any]) -> Iterator[None]:
         raise ScoreError(f"Case {quoted(case['id'])}: {cause}") from cause
 
 
-def checked_case(prepared: UnloadedModel, case: Mapping[str, Any]) -> Completion:
+def checked_case(unloaded: UnloadedModel, case: Mapping[str, Any]) -> Completion:
     """A case's completion, if nothing that can be told without weights stops it from being scored."""
-    prepared.require_token_by_token("score")
+    unloaded.require_token_by_token("score")
     with _naming(case):
-        completion = read_completion(case, prepared.prompter.tokenizer, prepared.prompter.vocabulary)
-        prepared.check_length(len(prompt_ids(prepared.prompter, case["request"])), len(completion.ids) - 1)
+        completion = read_completion(case, unloaded.prompter.tokenizer, unloaded.prompter.vocabulary)
+        unloaded.check_length(len(prompt_ids(unloaded.prompter, case["request"])), len(completion.ids) - 1)
         return completion
 
 
@@ -96,7 +97,7 @@ def score_reference(model: Model, reference: Reference, progress: Progress = no_
     """The samples of every case. All are read before the first is run, so that a bad one costs no wait."""
     samples = []
     for case in reference.cases:
-        checked_case(model._prepared, case)
+        checked_case(runtime_of(model).unloaded, case)
     for case in reference.cases:
         samples.append(score_case(model, case))
         progress("Scoring", len(samples), len(reference.cases))

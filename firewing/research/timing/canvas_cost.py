@@ -11,10 +11,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...api.diffusion import Denoising
-from ...api.model import Model
+from ...api.model import Model, runtime_of
 from ...api.unloaded import UnloadedModel
-from ...base.host import no_progress
 from ...diffusion.sampler import read_logits
 from ...planning.speed import load_of
 
@@ -26,16 +24,15 @@ def _seconds(work: Callable[[], Any]) -> float:
 
 
 def time_steps(
-    prepared: UnloadedModel, budget: int | None, repeats: int, prompt: int = 128
+    unloaded: UnloadedModel, budget: int | None, repeats: int, prompt: int = 128
 ) -> Iterator[dict[str, Any]]:
     """The seconds and operations of each part of a step, after one round that is not counted."""
-    with Model(prepared, budget) as model:
-        network: Any = model._engine.network
+    with Model(unloaded, budget) as model:
+        network: Any = runtime_of(model).engine.network
         c, random = network.config, np.random.default_rng(0)
         canvas, x = random.integers(c.vocab_size, size=c.canvas_length), mx.ones((c.canvas_length, c.hidden_size))
-        model._admit_canvas(prompt, len(canvas), len(canvas))
-        (it := Denoising(model._engine, len(canvas), no_progress)).read(canvas[:prompt].tolist())
-        each = load_of(prepared.blueprint, model._engine.cache.store, prompt + len(canvas)).flops
+        (it := runtime_of(model).denoising(prompt, len(canvas))).read(canvas[:prompt].tolist())
+        each = load_of(unloaded.blueprint, runtime_of(model).engine.cache.store, prompt + len(canvas)).flops
         project, beliefs = network.layers[0].self_attn.q_proj, None
         flops = {"gemm": 2 * x.size * project.weight.encoding.rows, "head": 4 * x.size * c.vocab_size}
         flops["layers"] = len(canvas) * each

@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from ...api.model import Model
+from ...api.model import Model, runtime_of
 from ...api.unloaded import UnloadedModel
 from ...models import decoder
 from ...ops.backend import cpu_kernels
@@ -67,7 +67,7 @@ def lru_misses(routes: np.ndarray, slots: int, warming: int) -> int:
 
 # %% ../../../nbs/research/timing/limits.ipynb #46a140f5
 def timed_tokens(
-    prepared: UnloadedModel,
+    unloaded: UnloadedModel,
     budget: int | None,
     prompts: list[Any],
     tokens: int,
@@ -75,15 +75,15 @@ def timed_tokens(
     **options: Any,
 ) -> Iterator[dict[str, Any]]:
     """For each prompt, or length of one, what a decoded token takes. `share` limits the slots of a layer."""
-    with Model(prepared, budget) as model, clocks(checksums=True) as read:
-        engine, store, routes = model._engine, model._engine.cache.store, defaultdict(list)
+    with Model(unloaded, budget) as model, clocks(checksums=True) as read:
+        store, routes = (engine := runtime_of(model).engine).cache.store, defaultdict[int, list[np.ndarray]](list)
         engine.slot_limit = share * store.layers if share else engine.slot_limit
-        engine.cache.observer = lambda layer, indices: routes[layer].append(indices)
-        options = dict(max_tokens=tokens + 1, temperature=0, ignore_eos=True, draft="none") | options
+        options = {"max_tokens": tokens + 1, "temperature": 0, "ignore_eos": True, "draft": "none", **options}
         for prompt in prompts:
             routes.clear()
-            prompt = prompt_of_length(prepared.prompter, prompt, run=prompt) if isinstance(prompt, int) else prompt
-            times, pieces = zip(*((read(), piece) for piece in model.stream(prompt, **options)), strict=True)
+            prompt = prompt_of_length(unloaded.prompter, prompt, run=prompt) if isinstance(prompt, int) else prompt
+            with engine.cache.watching(lambda layer, indices: routes[layer].append(indices)):
+                times, pieces = zip(*((read(), piece) for piece in model.stream(prompt, **options)), strict=True)
             (whole, kernels, waiting, checking), layers = ((times[-1] - times[0]) / tokens).tolist()
             (slots, odd), reply = divmod(engine.cache.capacity, store.layers), pieces[-1].reply
             shares = {layer: slots + (layer < odd) for layer in routes}
@@ -95,7 +95,7 @@ def timed_tokens(
                 "python_seconds_a_layer": (layers[0] - sum(layers[1:])) / store.layers,
                 "slots_a_layer": engine.cache.capacity / store.layers,
                 "lru_bytes": misses * store.slot_bytes / tokens * (slots < store.experts),
-                "multiplied_bytes": prepared.blueprint.dense_bytes + store.layers * store.top * store.slot_bytes,
+                "multiplied_bytes": unloaded.blueprint.dense_bytes + store.layers * store.top * store.slot_bytes,
                 "seconds": {
                     "kernels": kernels,
                     "waiting for the disk": waiting,

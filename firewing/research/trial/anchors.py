@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ...api.model import Model, UnloadedModel
+from ...api.model import Model, runtime_of
+from ...api.unloaded import UnloadedModel
 from ...chat.prompts import Prompter
 from ...decode.loop import Window
 
@@ -64,9 +65,9 @@ def _sample(anchor: str, found: Any, published: Any, decisive: bool) -> dict[str
 
 
 def _forward(model: Model, anchors: Anchors) -> Iterator[dict[str, Any]]:
-    routes, cache, start = defaultdict[int, list[Any]](list), model._engine.cache, len(anchors.prompt)
-    cache.observer = lambda layer, indices: routes[layer].extend(indices.tolist())
-    logits, cache.observer = model.logits(anchors.prompt + anchors.greedy[:-1])[start - 1 :], None
+    routes, cache, start = defaultdict[int, list[Any]](list), runtime_of(model).engine.cache, len(anchors.prompt)
+    with cache.watching(lambda layer, indices: routes[layer].extend(indices.tolist())):
+        logits = model.logits(anchors.prompt + anchors.greedy[:-1])[start - 1 :]
     behind = float((logits.max(axis=1) - logits[np.arange(len(logits)), anchors.greedy]).max())
     greedy = _sample("greedy tokens", logits.argmax(axis=1).tolist(), anchors.greedy, behind > MOST_NATS_BEHIND)
     yield greedy | {"nats_behind": behind}
@@ -75,7 +76,8 @@ def _forward(model: Model, anchors: Anchors) -> Iterator[dict[str, Any]]:
 
 
 def _drafts(model: Model, anchors: Anchors) -> dict[str, Any]:
-    seen, drafting = list[Window](), {"draft": "mtp", "draft_tokens": 3, "mtp_norm": "whole"}
+    seen = list[Window]()
+    drafting: Any = {"draft": "mtp", "draft_tokens": 3, "mtp_norm": "whole"}
     model.generate(anchors.prompt, max_tokens=9, temperature=0, ignore_eos=True, observer=seen.append, **drafting)
     return _sample("drafts", [window.tokens for window in seen[1:3]], anchors.windows, decisive=False)
 
@@ -90,12 +92,12 @@ def _token_ids(prompter: Prompter, anchors: Anchors) -> Iterator[dict[str, Any]]
 
 
 def anchor_samples(
-    prepared: UnloadedModel, budget: int | None, anchors: Anchors = PUBLISHED
+    unloaded: UnloadedModel, budget: int | None, anchors: Anchors = PUBLISHED
 ) -> Iterator[dict[str, Any]]:
-    yield from (samples := list(_token_ids(prepared.prompter, anchors)))
+    yield from (samples := list(_token_ids(unloaded.prompter, anchors)))
     if any(sample["stops"] for sample in samples):
         return
-    with Model(prepared, budget) as model:
+    with Model(unloaded, budget) as model:
         yield from _forward(model, anchors)
         if anchors.windows:
             yield _drafts(model, anchors)

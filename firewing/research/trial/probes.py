@@ -11,8 +11,9 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from ...api.model import Model, UnloadedModel
+from ...api.model import Model, runtime_of
 from ...api.replies import Reply
+from ...api.unloaded import UnloadedModel
 from ...base.errors import FirewingError
 from ...chat.prompts import Prompter
 from ...models.qwen.config import text_settings
@@ -54,7 +55,10 @@ def ledger_of(prompter: Prompter, context: int) -> Task:
 
 # %% ../../../nbs/research/trial/probes.ipynb #2855d5e6
 def _stretch(model: Model, context: int) -> dict[str, Any]:
-    network, rope = model._engine.network, rope_settings(text_settings(model._prepared.blueprint.catalog.config))
+    network, rope = (
+        runtime_of(model).engine.network,
+        rope_settings(text_settings(runtime_of(model).unloaded.blueprint.catalog.config)),
+    )
     if context <= network.rotary.longest_context:
         return {}
     factor = -(-context // (rope.original_max_position_embeddings or rope.max_position_embeddings))
@@ -65,7 +69,7 @@ def _stretch(model: Model, context: int) -> dict[str, Any]:
 # %% ../../../nbs/research/trial/probes.ipynb #8ba4e698
 def _ask(model: Model, task: Task, reuse: bool = False) -> Reply:
     tokens = SHORT_ANSWER if task.grader == "first line" else 128
-    options = GREEDY | task.options | {"max_tokens": tokens, "thinking": False, "reuse_prefix": reuse}
+    options: Any = GREEDY | task.options | {"max_tokens": tokens, "thinking": False, "reuse_prefix": reuse}
     return model.generate(drawings.drawn(task.messages), **options)
 
 
@@ -88,17 +92,21 @@ def probe(model: Model, name: str) -> dict[str, Any]:
     if name.startswith("multi-turn"):
         return _second_turn(model, cached=name == "multi-turn cached")
     smoke = _stretch(model, CONTEXTS[name]) | {"passed": True} if name == "1M context" else {}
-    task = ledger_of(model._prepared.prompter, CONTEXTS[name]) if name in CONTEXTS else SINGLE_TURNS[name](Random(0))
+    task = (
+        ledger_of(runtime_of(model).unloaded.prompter, CONTEXTS[name])
+        if name in CONTEXTS
+        else SINGLE_TURNS[name](Random(0))
+    )
     return _graded(task, _ask(model, task)) | smoke
 
 
-def probe_samples(prepared: UnloadedModel, budget: int | None, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    with Model(prepared, budget) as model:
+def probe_samples(unloaded: UnloadedModel, budget: int | None, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    with Model(unloaded, budget) as model:
         for name in names:
             try:
                 yield {"capability": name} | probe(model, name)
             except FirewingError as error:
-                reason = str(error).replace(str(prepared.folder), "The model")
+                reason = str(error).replace(str(unloaded.folder), "The model")
                 yield {"capability": name, "passed": False, "refusal": reason}
 
 # %% ../../../nbs/research/trial/probes.ipynb #37e3e28c
