@@ -33,22 +33,26 @@ def _gate(**at: float) -> Any:
     return chart_of([{"at": value}], "", 480, 280).mark_rule(strokeDash=[4, 3]).encode(**{axis: "at:Q"})
 
 
-def _frontier(scores: Scores, speeds: Mapping[str, float], title: str, axis: str) -> Any:
+def _names(base: Any, turned: bool) -> Any:
+    above: dict[str, Any] = {"angle": 270, "align": "left", "dx": 7} if turned else {"dy": -12}
+    below: dict[str, Any] = {"angle": 270, "align": "right", "dx": -7} if turned else {"dy": 12}
+    named, passes = base.encode(text="name:N"), alt.datum.top1 >= limit("top1")
+    upper = named.transform_filter(passes).mark_text(**above).encode(y="high:Q")
+    return upper + named.transform_filter(~passes).mark_text(**below).encode(y="low:Q")
+
+
+def _frontier(scores: Scores, speeds: Mapping[str, float], title: str, axis: str, turned: bool = False) -> Any:
     rows = []
     for name, speed in speeds.items():
         score = scores["lossless" if name in EXACT else name]
         row = {"name": name, "mode": "exact" if name in EXACT else "modified", "speed": speed, "top1": score["top1"]}
         rows.append(row | dict(zip(("low", "high"), score["top1_interval"], strict=True)))
-    x = alt.X("speed:Q", title=axis, scale=alt.Scale(type="log", nice=False, padding=40))
-    scale, share = (
-        alt.Scale(zero=False, nice=False, padding=20),
-        alt.Axis(format="%", title="top-1 agreement on Granite"),
-    )
-    y = alt.Y("top1:Q", scale=scale, axis=share)
+    x = alt.X("speed:Q", title=axis).scale(type="log", nice=False, padding=40).axis(grid=False)
+    y = alt.Y("top1:Q", title="top-1 agreement on Granite").scale(zero=False, nice=False, padding=74 if turned else 28)
+    y = y.axis(format=".0%", grid=False, labelOverlap=False, values=[percent / 100 for percent in range(0, 101, 2)])
     base = chart_of(rows, title, 480, 280).encode(x=x, color=alt.Color("mode:N", title=None))
-    names = base.mark_text(align="right", dx=-4, dy=-7, angle=270, fontSize=10).encode(y=y, text="name:N")
     bars = base.mark_rule().encode(y="low:Q", y2="high:Q")
-    return base.mark_circle(size=60).encode(y=y) + bars + names + _gate(y=limit("top1"))
+    return base.mark_circle(size=60).encode(y=y) + bars + _names(base, turned) + _gate(y=limit("top1"))
 
 # %% ../../../nbs/research/quantization/frontier.ipynb #ca79ca8f
 def measured_frontier(scores: Scores, formats: Evidence) -> Any:
@@ -100,7 +104,5 @@ PREDICTED = "Bounds, not measurements: Qwen3.8-Flash-Next on a 16 GB M1 at publi
 
 def predicted_frontier(scores: Scores, speeds: Mapping[str, Mapping[str, Any]]) -> Any:
     bounds = {name: row["bound"] for name, row in speeds.items()}
-    return picture(
-        _frontier(scores, bounds, "The target on the M1", "bound, tokens/s") + _gate(x=limit("decode_median")),
-        PREDICTED,
-    )
+    chart = _frontier(scores, bounds, "The target on the M1", "bound, tokens/s", turned=True)
+    return picture(chart + _gate(x=limit("decode_median")), PREDICTED)
