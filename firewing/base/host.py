@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['ON_MAC', 'Progress', 'footprint', 'peak_footprint', 'available_memory', 'core_count', 'return_freed_memory',
-           'no_progress', 'free_bytes', 'disk_reserve', 'require_disk', 'state_folder']
+           'free_bytes', 'disk_reserve', 'require_disk', 'state_folder', 'no_progress']
 
 # %% ../../nbs/base/host.ipynb #b775aebc
 import ctypes
@@ -61,13 +61,6 @@ def return_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 256 * 1024)
         libc.malloc_trim(0)
 
-# %% ../../nbs/base/host.ipynb #b92fd984
-Progress = Callable[[str, int, int], None]
-
-
-def no_progress(step: str, done: int, total: int) -> None:
-    """The `Progress` of a caller that is not watching."""
-
 # %% ../../nbs/base/host.ipynb #d2d05cd1
 def free_bytes(folder: Path) -> int:
     """The room on the disk that holds a folder, or would hold it."""
@@ -91,3 +84,10 @@ def state_folder() -> Path:
     """`FIREWING_CACHE`, or `firewing` in the user's cache folder."""
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "firewing")
     return Path(os.path.expanduser(os.environ.get("FIREWING_CACHE") or usual))
+
+# %% ../../nbs/base/host.ipynb #b92fd984
+Progress = Callable[[str, int, int], None]
+
+
+def no_progress(step: str, done: int, total: int) -> None:
+    """The `Progress` of a caller that is not watching."""

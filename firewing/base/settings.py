@@ -20,7 +20,6 @@ def carried_file(name: str) -> Path:
 @cache
 def settings() -> ConfigParser:
     """The contents of `settings.ini`."""
-
     parser = ConfigParser(interpolation=None)
     parser.read_string(carried_file("settings.ini").read_text("utf-8-sig"))
     return parser

@@ -6,10 +6,12 @@ __all__ = ['INDEX_FILE', 'TWIN_KEY', 'read_index', 'read_tensors', 'Catalog', 't
 # %% ../../nbs/checkpoint/catalog.ipynb #961f1b35
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from ..base.errors import CheckpointError, quoted
-from ..base.files import read_object
+from ..base.files import as_shape, read_object
 from .headers import Tensor, read_header
 from .verification import check_identity
 
@@ -17,11 +19,13 @@ INDEX_FILE = "model.safetensors.index.json"
 TWIN_KEY = "firewing_twin"  # in the config of a checkpoint whose weights are made up
 
 # %% ../../nbs/checkpoint/catalog.ipynb #efe74538
+class _Index(Struct):
+    weight_map: Annotated[dict[str, str], Meta(min_length=1)]
+
+
 def read_index(path: Path) -> dict[str, str]:
-    """The shard that an index promises for each tensor."""
-    shard_of = read_object(path, CheckpointError).get("weight_map")
-    if not isinstance(shard_of, dict) or not shard_of or not all(isinstance(name, str) for name in shard_of.values()):
-        raise CheckpointError(f"{path} has no weight_map from tensor names to file names.")
+    """The shard that an index gives for each tensor."""
+    shard_of = as_shape(read_object(path, CheckpointError), _Index, path, CheckpointError).weight_map
     for name in set(shard_of.values()):
         if "/" in name or "\\" in name or name in ("", ".", "..") or not name.isprintable() or len(name.encode()) > 255:
             raise CheckpointError(f"{path} names {quoted(name)}, which is outside the checkpoint's folder.")
@@ -46,9 +50,9 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         for tensor in read_header(shard):
             if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 raise CheckpointError(f"{quoted(tensor.name)} is in both {other.file} and {shard}.")
-    for name, promised in shard_of.items():
+    for name, shard_name in shard_of.items():
         if name not in tensors:
-            raise CheckpointError(f"{folder / promised} lacks {quoted(name)}, which the index places there.")
+            raise CheckpointError(f"{folder / shard_name} lacks {quoted(name)}, which the index places there.")
     return tensors
 
 # %% ../../nbs/checkpoint/catalog.ipynb #d906e1c9

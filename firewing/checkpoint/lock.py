@@ -8,16 +8,17 @@ __all__ = ['VERSION', 'MAX_FILES', 'LockedFile', 'Lock', 'lock_contents', 'is_se
 import hashlib
 import json
 import os
-import re
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from threading import Event
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta, Struct
 
 from ..base.errors import CheckpointError, quoted
-from ..base.files import read_object, write_json
+from ..base.files import Count, as_shape, read_object, write_json
 from ..base.host import Progress, core_count, no_progress
 
 # %% ../../nbs/checkpoint/lock.ipynb #7079d2cb
@@ -26,8 +27,8 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class LockedFile:
-    size: int
-    sha256: str
+    size: Count
+    sha256: Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")]
 
 
 @dataclass(frozen=True)
@@ -50,22 +51,26 @@ class Lock:
 def _locked_file(name: str, entry: Any, origin: object) -> LockedFile:
     if not name.isprintable() or any(part in ("", ".", "..") for part in name.split("/")):
         raise CheckpointError(f"{origin} names {quoted(name)}, which is outside the checkpoint's folder.")
-    size, sha256 = (entry.get(key) if isinstance(entry, dict) else None for key in ("size", "sha256"))
-    if type(size) is not int or size < 0 or not isinstance(sha256, str) or not re.fullmatch("[0-9a-fA-F]{64}", sha256):
-        raise CheckpointError(f"{origin} has been edited: {quoted(name)} needs a size and a SHA-256.")
-    return LockedFile(size, sha256.lower())
+    edited = f"{origin} has been edited, and {quoted(name)} needs a size and a SHA-256"
+    file = as_shape(entry, LockedFile, edited, CheckpointError)
+    return LockedFile(file.size, file.sha256.lower())
+
+
+class _Listing(Struct):
+    files: Annotated[dict, Meta(min_length=1)]
+    model: str | None = None
+    revision: str | None = None
 
 
 def lock_contents(value: Any, origin: object) -> Lock:
     """What a JSON value lists, whether or not its digest agrees."""
-    if not isinstance(value, dict) or not isinstance(value.get("files"), dict) or not value["files"]:
-        raise CheckpointError(f"{origin} is not a lock: it lists no files. Make one with `firewing lock`.")
+    listed = as_shape(value, _Listing, f"{origin} is not a lock", CheckpointError, "Make one with `firewing lock`.")
     if value.get("version") != VERSION:
         raise CheckpointError(f"{origin} is a lock of version {quoted(value.get('version'))}; this reads {VERSION}.")
-    model, revision = value.get("model"), value.get("revision")
-    if not all(text is None or (isinstance(text, str) and text.isprintable()) for text in (model, revision)):
+    if not f"{listed.model}{listed.revision}".isprintable():
         raise CheckpointError(f"{origin} has been edited: its model and revision should be text.")
-    return Lock(model, revision, {name: _locked_file(name, entry, origin) for name, entry in value["files"].items()})
+    files = {name: _locked_file(name, entry, origin) for name, entry in listed.files.items()}
+    return Lock(listed.model, listed.revision, files)
 
 # %% ../../nbs/checkpoint/lock.ipynb #14aba69f
 def is_sealed(value: Mapping[str, Any], lock: Lock) -> bool:

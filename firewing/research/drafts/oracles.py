@@ -30,7 +30,7 @@ def with_mtp_head(folder: Path) -> Path:
     write_json(folder / INDEX_FILE, index)
     return folder
 
-
+# %% ../../../nbs/research/drafts/oracles.ipynb #0ddf72fe
 def _save_random(module: Any, folder: Path, rename: Any) -> None:
     """Give every parameter random BF16 values, and write them under their published names."""
     import torch
@@ -116,7 +116,7 @@ def _dflash_golden(name: str, model: Any, ids: Any, streams: list[Any]) -> dict[
         arrays |= {f"dflash2:{key}": x[0].numpy() for key, x in zip(("path", "candidates", "q"), sampled, strict=True)}
     return arrays
 
-
+# %% ../../../nbs/research/drafts/oracles.ipynb #85e6c929
 def make_drafter_fixtures(length: int = 420) -> None:
     """Write the three drafters, and their oracles' outputs for one sequence whose last token is the anchor."""
     import torch

@@ -56,7 +56,7 @@ def record_proposals(
     with load(folder, memory) as loaded:
         for number, prompt in enumerate(prompts):
             windows: list[Window] = []
-            settings = dict(draft=draft, draft_tokens=MAX_ROWS - 1, seed=seed + number, observer=windows.append)
+            settings: Any = dict(draft=draft, draft_tokens=MAX_ROWS - 1, seed=seed + number, observer=windows.append)
             loaded.generate(prompt, **settings | options)
             records += [record | {"answer": number} for window in windows for record in proposal_records(window)]
     if not records:

@@ -101,7 +101,7 @@ def conditional_acceptance(capture: Capture) -> list[dict[str, Any]]:
 def confidence_bins(capture: Capture) -> list[dict[str, Any]]:
     bins: list[tuple[list[float], list[bool]]] = [([], []) for _ in range(10)]
     for cycle in capture.cycles:
-        for confidence, label in zip(cycle.confidence.tolist(), labels(cycle), strict=False):
+        for confidence, label in zip(cycle.confidence, labels(cycle), strict=False):
             confidences, rights = bins[min(9, int(10 * confidence))]
             confidences.append(confidence)
             rights.append(label)
@@ -145,9 +145,9 @@ def edge_scale_replay(capture: Capture, scales: Sequence[float]) -> dict[str, An
     check_scales(scales)
     complete, rows = complete_cycles(capture), []
     for scale in scales:
-        walks = [(cycle, truth, walk(cycle.lattice.scores(scale))) for cycle, truth in complete]
-        tokens = _mean([path_tokens(cycle.lattice, path, truth) for cycle, truth, path in walks])
-        changed = sum(cycle.lattice.tokens(path) != cycle.proposed for cycle, _, path in walks)
+        paths = [(cycle, truth, walk(cycle.lattice.scores(scale))) for cycle, truth in complete]
+        tokens = _mean([path_tokens(cycle.lattice, path, truth) for cycle, truth, path in paths])
+        changed = sum(cycle.lattice.tokens(path) != cycle.proposed for cycle, _, path in paths)
         rows.append(dict(edge_scale=scale, mean_tokens_at_original_starts=tokens, changed_path_cycles=changed))
     limitation = "The candidates and the text stay fixed, and the best scale is judged on the data that chose it."
     return dict(complete_reference_cycles=len(complete), scales=rows, limitation=limitation)

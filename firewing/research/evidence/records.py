@@ -14,10 +14,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
+
+from msgspec import defstruct
 
 from ...base.errors import FirewingError, quoted
-from ...base.files import MAX_TEXT_BYTES, atomic_file, parse_json, read_object, write_json
+from ...base.files import MAX_TEXT_BYTES, as_shape, atomic_file, parse_json, read_object, write_json
 from ...base.settings import project_root, settings
 from ...checkpoint.lock import read_lock
 from ...checkpoint.manifest import MANIFEST_FILE, SOURCE_LOCK_FILE, is_pack, read_manifest
@@ -39,29 +41,24 @@ class Evidence:
     experiment: str
     kind: str
     command: str
-    model: dict[str, Any]
-    samples: list[dict[str, Any]]
+    model: dict
+    samples: list[dict]
     mode: str = "exact"
     start: str = "warm"
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict = field(default_factory=dict)
     failure: str | None = None
     commit: str | None = field(default_factory=current_commit)
-    libraries: dict[str, str] = field(default_factory=library_versions)
-    machine: dict[str, Any] = field(default_factory=describe_machine)
+    libraries: dict = field(default_factory=library_versions)
+    machine: dict = field(default_factory=describe_machine)
     recorded: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     version: int = VERSION
 
     def __post_init__(self) -> None:
-        for name, kind in self.__annotations__.items():
-            if not isinstance(
-                getattr(self, name), get_origin(kind) if get_origin(kind) in (dict, list) else get_args(kind) or kind
-            ):
-                raise EvidenceError(f"A record's {name} cannot be {quoted(getattr(self, name))}.")
+        as_shape(vars(self), _Fields, "A record", EvidenceError)
+        as_shape(self.model.get("name"), str, "A record's model needs a name", EvidenceError)
         for value, allowed in ((self.kind, KINDS), (self.mode, MODES), (self.start, STARTS)):
             if value not in allowed:
                 raise EvidenceError(f"A record has {quoted(value)} where it needs one of {', '.join(allowed)}.")
-        if not isinstance(self.model.get("name"), str) or not all(isinstance(each, dict) for each in self.samples):
-            raise EvidenceError("A record's model needs a name, and each of its samples must be an object.")
 
     @property
     def caption(self) -> str:
@@ -70,7 +67,12 @@ class Evidence:
         mode = "exact and modified modes" if self.mode == "mixed" else f"{self.mode} mode"
         return f"{how}: {self.model['name']}, {mode}, {self.machine['cores']} cores of {self.machine['processor']}"
 
+# %% ../../../nbs/research/evidence/records.ipynb #61cd3c08
+_Fields = defstruct(
+    "_Fields", [*(Evidence.__annotations__ | {"version": int | bool}).items()], forbid_unknown_fields=True
+)
 
+# %% ../../../nbs/research/evidence/records.ipynb #be153364
 def _repacking(folder: Path) -> dict[str, Any]:
     """For a pack: its format, the SHA-256 of its manifest, and the lock of the checkpoint that it was made from."""
     if not is_pack(folder):
@@ -153,8 +155,7 @@ def read_record(path: Path) -> Evidence:
     fields = parse_json(data, path, EvidenceError)
     if not isinstance(fields, dict) or fields.get("version") != VERSION:
         raise EvidenceError(f"{path} is not an evidence record of version {VERSION}.")
-    if wrong := set(fields) ^ set(Evidence.__annotations__):
-        raise EvidenceError(f"{path} is not an evidence record: look at its field {quoted(min(wrong))}.")
+    as_shape(fields, _Fields, f"{path} is not an evidence record", EvidenceError)
     return Evidence(**fields)
 
 
@@ -163,7 +164,7 @@ def _indexed(folder: Path, title: str, sha: str) -> Evidence:
         raise EvidenceError(f"{folder / 'index.json'} has another record under the title {quoted(title)}. Restore it.")
     return record
 
-
+# %% ../../../nbs/research/evidence/records.ipynb #ad5431bc
 def all_evidence(folder: Path | None = None) -> dict[str, Evidence]:
     """Every current record, verified, by its SHA-256."""
     folder = folder or evidence_folder()
