@@ -46,11 +46,8 @@ class Lookup(Drafter):
     name = "lookup"
 
     def __init__(self) -> None:
-        self.matches, self.rates = (
-            Matches(),
-            AcceptanceRates([1 - 1.5 / (n + 0.1) for n in range(2, LONGEST_MATCH + 1)]),
-        )
-        self.seen, self.place, self.length = 0, 0, 0
+        self.rates = AcceptanceRates([1 - 1.5 / (n + 0.1) for n in range(2, LONGEST_MATCH + 1)])
+        self.matches, self.seen, self.place, self.length = Matches(), 0, 0, 0
 
     def _follow(self, text: Sequence[int]) -> None:
         for end in range(self.seen + 1 if self.seen else len(text), len(text) + 1):

@@ -37,7 +37,7 @@ class Constraint(Protocol):
 
     def possible(self, answer: Sequence[int], drafts: Sequence[int]) -> int: ...
 
-
+# %% ../../nbs/decode/loop.ipynb #dbcc8e5f
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
@@ -112,11 +112,11 @@ def prefill(
 
 # %% ../../nbs/decode/loop.ipynb #e4f6067b
 def _propose(
-    request: Request, drafter: Drafter, governor: WidthChooser, text: list[int], random: np.random.Generator
+    request: Request, drafter: Drafter, chooser: WidthChooser, text: list[int], random: np.random.Generator
 ) -> Proposal:
     chances, measured = drafter.chances(text), request.draft_tokens is None
     room = len(request.prompt) + request.max_tokens - len(text) - 1
-    count = governor.choose(chances[:room]) if measured else len(chances[: request.draft_tokens])
+    count = chooser.choose(chances[:room]) if measured else len(chances[: request.draft_tokens])
     certain = request.forced_windows or (measured and request.seed is not None)
     made = drafter.propose(text, count, Sampling() if certain else request.sampling, random) if count else Proposal()
     if request.constraint and made.tokens and not (made.odds or made.lattice):
@@ -160,7 +160,7 @@ def windows(
     conversation: Conversation | None = None,
 ) -> Generator[Window, None, None]:
     """The windows of an answer. A stop token is the last token that they emit."""
-    network, drafter, governor = runner.network, drafter or Drafter(), WidthChooser()
+    network, drafter, chooser = runner.network, drafter or Drafter(), WidthChooser()
     conversation = conversation or Conversation(network.new_state(), drafter, Opening(), {})
     state, random, text = conversation.state, np.random.default_rng(request.seed), list(request.prompt)
     first, conversation.resting = _recorded(request, text), False
@@ -169,7 +169,7 @@ def windows(
     while True:
         conversation.resting = False
         started, position, answer = time.perf_counter(), len(text) - 1, text[len(request.prompt) :]
-        live = _propose(request, drafter, governor, text, random) if answer else Proposal()
+        live = _propose(request, drafter, chooser, text, random) if answer else Proposal()
         recorded = _recorded(request, text)
         proposal, advance = recorded or live, None
         tokens = [text[-1], *proposal.tokens]
@@ -185,22 +185,10 @@ def windows(
             state.keep(len(text) - 1)
             drafter.absorb(text, advance, len(emitted))
             drafter.learn(0 if recorded else len(live.tokens), accepted)
-            governor.add(len(proposal.tokens), time.perf_counter() - started)
+            chooser.add(len(proposal.tokens), time.perf_counter() - started)
         conversation.rest()
-        yield Window(
-            request,
-            position,
-            tokens,
-            proposal,
-            logits,
-            answer,
-            accepted,
-            emitted,
-            last,
-            replaced,
-            bool(recorded),
-            union,
-        )
+        verdict = accepted, emitted, last, replaced
+        yield Window(request, position, tokens, proposal, logits, answer, *verdict, bool(recorded), union)
         if last:
             return
 

@@ -10,22 +10,22 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from .drafts import MAX_ROWS, Drafter, Proposal, draft_from
+from .drafts import MAX_ROWS, Proposal, draft_from
 from .marks import Held
 from .sampling import Sampling, finite
-from .width import AcceptanceRates
+from .width import NetworkDrafter
 from ..models.decoder import BLOCK_ROWS, Advance, BeforeExperts, Decoder, next_blocks
 from ..models.qwen.mtp import MtpHead
 from ..models.state import State, arrays_of
 
 # %% ../../nbs/decode/mtp.ipynb #9a014ccb
-class MtpDrafter(Drafter):
+class MtpDrafter(NetworkDrafter):
     name = "mtp"
 
     def __init__(self, head: MtpHead, target: Decoder, norm: str = "stream") -> None:
         self.head, self.layer, self.target, self.norm = head, head.layers[0], target, norm
-        self.state, self.rates = State([self.layer.new_memories()]), AcceptanceRates([0.7] * (MAX_ROWS - 1))
-        self.waiting: list[mx.array] = []
+        self.state = State([self.layer.new_memories()])
+        super().__init__(MAX_ROWS - 1)
 
     def _attend(self, streams: mx.array, ids: Sequence[int], tentative: bool = False) -> BeforeExperts:
         (rows,) = next_blocks(self.state, ids, self.target.rotary, None, tentative)
@@ -69,9 +69,6 @@ class MtpDrafter(Drafter):
             proposal.tokens.extend(ids)
         self.state.keep(self.state.final)
         return proposal
-
-    def learn(self, offered: int, accepted: int) -> None:
-        self.rates.add_window(offered, accepted)
 
     def remembered(self) -> State:
         return replace(self.state, layers=[*self.state.layers, {"waiting": Held(self.waiting)}])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from .drafts import Drafter
-from .marks import Mark, logs_of, mark_at, mark_of, only_logs, rewound
+from .marks import Mark, mark_at, mark_of, only_rows, rewound, rows_of
 from ..models.state import PositionRows, State
 
 # %% ../../nbs/decode/prefixes.ipynb #b23f39c8
@@ -38,7 +38,7 @@ class Conversation:
         self.state, self.opening, self.keys, self.places = state, opening, list(opening.keys), places
         self.drafter: Drafter | None = drafter
         self.states, self.sound, self.resting, self.bytes = list[State](), len(state), True, 0
-        self.anywhere = all(map(only_logs, self._states()))
+        self.anywhere = all(map(only_rows, self._states()))
         self.pause = 0 if self.anywhere else opening.settled
         self._thin()
 
@@ -55,8 +55,8 @@ class Conversation:
     def weigh(self) -> None:
         """Count the bytes that are held beside those of a running request."""
         arrays = [array for place in self.places.values() for mark in place.marks for array in mark.arrays()]
-        logs = [] if self.drafter else [a for state in self.states for log in logs_of(state) for a in log.arrays()]
-        self.bytes = sum(array.nbytes for array in arrays + logs) + (0 if self.drafter else KEY_BYTES * len(self.keys))
+        held = [] if self.drafter else [a for state in self.states for rows in rows_of(state) for a in rows.arrays()]
+        self.bytes = sum(array.nbytes for array in arrays + held) + (0 if self.drafter else KEY_BYTES * len(self.keys))
 
     def passed(self) -> None:
         """Hear that the model and the drafter have both taken in a pass of the prompt."""
@@ -75,7 +75,7 @@ class Conversation:
         self.keys = (self.keys + self.state.ids[len(self.keys) :])[: self.sound]
         if self.resting and self.sound and not self.anywhere:
             self.places.setdefault(self.sound, Place([*map(mark_of, self.states)]))
-        mx.eval([log.arrays() for state in self.states for log in logs_of(state)])
+        mx.eval([rows.arrays() for state in self.states for rows in rows_of(state)])
         for state in self.states:
             state.layers = [{n: m for n, m in layer.items() if isinstance(m, PositionRows)} for layer in state.layers]
         self.weigh()
