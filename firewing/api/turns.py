@@ -10,11 +10,10 @@ from typing import Any
 
 from .options import Options
 from ..base.errors import RequestError
-from ..chat.calls import wire_of
 from ..chat.grammar import TREE_TOKEN_BYTES, GrammarConstraint, grammar_for, token_tree
 from ..chat.prompts import Prompt, Prompter
 from ..chat.splitter import Shape
-from ..chat.template import thinking_options, thought_of
+from ..chat.template import call_markup_of, thinking_options, thought_of
 from ..chat.tools import checked_choice, checked_format, checked_tools
 
 # %% ../../nbs/api/turns.ipynb #3ded0cf9
@@ -37,13 +36,13 @@ class Turns:
         self.prompter, self.source = prompter, prompter.template.source if prompter.template else ""
         added = prompter.tokenizer.backend.get_added_tokens_decoder() if prompter.tokenizer else {}
         self.added_tokens = {token.content: number for number, token in added.items()}
-        self.thought, self.wire = thought_of(self.source + " ".join(self.added_tokens)), wire_of(self.source)
+        self.thought, self.markup = thought_of(self.source + " ".join(self.added_tokens)), call_markup_of(self.source)
         self._tree: Any = None
 
     def variables(self, options: Options) -> dict[str, Any]:
         """What the template is told."""
         offered = checked_choice(options.tool_choice, checked_tools(options.tools))[0] != "none"
-        if offered and self.wire is None:
+        if offered and self.markup is None:
             raise RequestError("This model cannot call tools: its chat template has neither Qwen's nor Granite's form.")
         tools = list(options.tools) if offered else None
         return {"tools": tools, **thinking_options(self.source, options.thinking, options.reasoning_effort)}
@@ -68,7 +67,7 @@ class Turns:
             raise RequestError("Tools need a prompt of messages, not of token ids.")
         if choice != "none":
             one = name is not None or options.parallel_tool_calls is False
-            shape = replace(shape, wire=self.wire, tools={name: tools[name]} if name else tools, one_call=one)
+            shape = replace(shape, markup=self.markup, tools={name: tools[name]} if name else tools, one_call=one)
         grammar = grammar_for(shape, choice == "required", schema, self.added_tokens)
         constraint = self._constraint(grammar, options, room) if grammar else None
         return Turn(shape, constraint, settled, isinstance(last, Mapping) and last["role"] == "tool")

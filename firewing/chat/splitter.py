@@ -7,7 +7,7 @@ __all__ = ['Shape', 'Splitter']
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .calls import Calls, Reading, Tape, Trimmed, Wire
+from .calls import CallMarkup, Calls, Reading, Tape, Trimmed
 from .template import Thought
 from .tools import Tool
 
@@ -18,14 +18,14 @@ class Shape:
 
     thought: Thought | None = None
     thinking: bool = False  # whether the prompt has opened the thought
-    wire: Wire | None = None
+    markup: CallMarkup | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
     one_call: bool = False  # the answer ends with its first call
     json: bool = False  # text is JSON, in whose strings a marker means nothing
 
     @property
     def markers(self) -> list[str]:
-        return [*(self.thought or ()), *(self.wire.markers if self.wire else ())]
+        return [*(self.thought or ()), *(self.markup.markers if self.markup else ())]
 
 # %% ../../nbs/chat/splitter.ipynb #045c0fd3
 class Splitter:
@@ -49,18 +49,18 @@ class Splitter:
             yield from tape.skip_spaces()
             yield from tape.until([shape.thought.closing], Trimmed(self._reasoning.append))
             yield from tape.skip_spaces()
-        if shape.wire and shape.json and (marker := (yield from tape.begins(*shape.wire.markers))):
+        if shape.markup and shape.json and (marker := (yield from tape.begins(*shape.markup.markers))):
             tape.text = marker + tape.text
-        elif shape.json or not shape.wire:
+        elif shape.json or not shape.markup:
             yield from tape.until([], self._text.append)
-        if shape.wire:
-            yield from self._read_calls(shape.wire)
+        if shape.markup:
+            yield from self._read_calls(shape.markup)
 
-    def _read_calls(self, wire: Wire) -> Reading[None]:
+    def _read_calls(self, markup: CallMarkup) -> Reading[None]:
         text = Trimmed(self._text.append)
-        while marker := (yield from self.tape.until(wire.markers, text)):
+        while marker := (yield from self.tape.until(markup.markers, text)):
             before, self._recent = len(self.calls.calls), [self.tape.text]
-            yield from wire.read(self.tape, self.calls)
+            yield from markup.read(self.tape, self.calls)
             if len(self.calls.calls) == before:
                 self.tape.text = "".join(self._recent)
                 text(marker)

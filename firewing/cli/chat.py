@@ -12,13 +12,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ..api.model import Model, UnloadedModel
+from ..api.model import Model
 from ..api.options import Options
 from ..api.replies import Reply
+from ..api.unloaded import UnloadedModel
 from ..base.errors import FirewingError, RequestError, quoted
-from ..base.sizes import parse_size
 from .generate import Effort, ShowCanvas, Thinking, canvas_view, show, summary
-from .terminal import Json, Memory, ModelName, harmless, print_json, progress_bar, write
+from .terminal import Json, Memory, ModelName, budget_of, harmless, print_json, progress_bar, write
 
 # %% ../../nbs/cli/chat.ipynb #8e85ab11
 FENCE = '"""'
@@ -106,7 +106,7 @@ def _converse(conversation: Chat, at_keyboard: bool) -> None:
                 raise
             print(f"Error: {harmless(str(error))}" if str(error) else "\nStopped.", file=sys.stderr)
 
-
+# %% ../../nbs/cli/chat.ipynb #506247bd
 def chat(
     model: ModelName = None,
     memory: Memory = None,
@@ -125,13 +125,13 @@ def chat(
     options: dict[str, Any] = dict(max_tokens=max_tokens, temperature=temperature, seed=seed, draft=draft)
     options |= dict(thinking=thinking, reasoning_effort=reasoning_effort, **(diffusion or {}))
     Options().with_changes(options)
-    budget = None if memory is None else parse_size(memory)
-    with progress_bar() as progress, canvas_view(prepared := UnloadedModel(model, progress), show_canvas) as draw:
+    budget = budget_of(memory)
+    with progress_bar() as progress, canvas_view(unloaded := UnloadedModel(model, progress), show_canvas) as draw:
         options["observer"] = draw
-        if not (prepared.prompter.tokenizer and prepared.prompter.template):
-            raise RequestError(f"{prepared.folder} has no tokenizer or no chat template. Use `firewing generate`.")
-        prepared.check([{"role": "user", "content": "Hello"}], options)
-        with Model(prepared, budget, progress) as loaded:
+        if not (unloaded.prompter.tokenizer and unloaded.prompter.template):
+            raise RequestError(f"{unloaded.folder} has no tokenizer or no chat template. Use `firewing generate`.")
+        unloaded.check([{"role": "user", "content": "Hello"}], options)
+        with Model(unloaded, budget, progress) as loaded:
             _converse(conversation := Chat(loaded, system, options, quiet=json), sys.stdin.isatty())
     if json:
         messages = conversation.start + conversation.turns

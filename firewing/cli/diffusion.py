@@ -12,9 +12,8 @@ import typer
 
 from ..api.model import Model
 from ..api.unloaded import UnloadedModel
-from ..base.sizes import parse_size
 from .generate import Thinking
-from .terminal import Json, Memory, harmless, print_json, progress_bar
+from .terminal import Json, Memory, budget_of, harmless, print_json, progress_bar
 from ..research.diffusion.evaluation import checked_options, compare_runs, run_prompts, shipped_prompts
 from ..research.diffusion.prompts import EvaluationError, read_questions
 from ..research.diffusion.runs import MEASURES, read_run, summary, write_run
@@ -39,7 +38,7 @@ def _print_run(report: dict[str, Any]) -> None:
         print(f"{harmless(name):16}{row['prompts']:8}", *shares, f"{row['mean_steps']:13.1f}")
     print("\nMissed:", harmless(", ".join(report["missed"])) or "none")
 
-
+# %% ../../nbs/cli/diffusion.ipynb #62cb713e
 def evaluate(
     model: Annotated[str, typer.Option(help="A diffusion model: Hub id or folder.")],
     prompts: Annotated[Path | None, typer.Argument(help="JSON Lines. Default: Firewing's 26 prompts.")] = None,
@@ -53,12 +52,12 @@ def evaluate(
 ) -> None:
     """Score a diffusion model's answers to a set of prompts."""
     questions, options = read_questions(prompts or shipped_prompts()), {"thinking": thinking, **(diffusion or {})}
-    budget = None if memory is None else parse_size(memory)
+    budget = budget_of(memory)
     if output:
         _check_output(output)
     with progress_bar() as progress:
-        checked_options(prepared := UnloadedModel(model, progress), questions, canvases, options)
-        with Model(prepared, budget, progress) as loaded:
+        checked_options(unloaded := UnloadedModel(model, progress), questions, canvases, options)
+        with Model(unloaded, budget, progress) as loaded:
             run = run_prompts(loaded, questions, range(seeds), canvases, progress, **options)
     if output:
         write_run(output, run)

@@ -22,16 +22,24 @@ from ..base.errors import FirewingError, RequestError
 from ..base.host import Progress, peak_footprint
 from ..base.sizes import format_size, parse_size
 from ..checkpoint.sources import locate
-from .terminal import Json, Memory, ModelName, print_json, progress_bar, write
+from firewing.cli.terminal import (
+    Json,
+    Memory,
+    ModelName,
+    Save,
+    budget_of,
+    print_json,
+    print_result,
+    progress_bar,
+    write,
+)
 from ..research.evidence.provenance import describe_model
 from ..research.evidence.records import EvidenceError, all_evidence, new_evidence, save_evidence
 from ..research.evidence.reports import command_line, text_table
 from ..research.gates.fidelity import fidelity_verdicts, figures, slice_figures
-from ..research.gates.recording import ask_endpoint, ask_firewing, ask_transformers, full_request, prompt_ids
 from ..research.gates.responses import ScoreError, read_reference, read_requests, write_reference
 from ..research.gates.scoring import score_reference
 from ..research.gates.verdicts import gate_table
-from ..research.parity.check import climb, first_difference, stage_table, tolerance
 from ..research.timing.bench import decay, run_bench, summaries
 from ..research.timing.runs import Job, Policy
 
@@ -42,32 +50,34 @@ def check(
     layer: Annotated[
         list[int] | None, typer.Option(help="A layer to check. May be repeated. Default: some of each kind.")
     ] = None,
-    save: Annotated[bool, typer.Option("--save", help="Keep the samples in evidence/.")] = False,
+    save: Save = False,
     json: Json = False,
 ) -> None:
     """Compare each component with transformers, on the model's own weights."""
-    budget = None if memory is None else parse_size(memory)
+    from firewing.research.parity.check import climb, first_difference, stage_table, tolerance
+
+    budget = budget_of(memory)
     with progress_bar() as progress:
-        samples = climb(prepared := UnloadedModel(model, progress), budget, layer or (), progress)
-    first, rungs, name = first_difference(samples), stage_table(samples), describe_model(prepared.folder)["name"]
+        samples = climb(unloaded := UnloadedModel(model, progress), budget, layer or (), progress)
+    first, stages, name = first_difference(samples), stage_table(samples), describe_model(unloaded.folder)["name"]
     place = f", in layer {first['layer']}" if first and first["layer"] is not None else ""
     failure = f"The first rung that differs is: {first['rung']}{place}." if first else None
-    mode, path = prepared.blueprint.layout.mode, None
+    mode, path = unloaded.blueprint.layout.mode, None
     if save:
         command = command_line("check", name, *(f"--layer={index}" for index in layer or ()), memory=memory)
-        record = new_evidence("check", "component", command, prepared.folder, samples, mode=mode, failure=failure)
+        record = new_evidence("check", "component", command, unloaded.folder, samples, mode=mode, failure=failure)
         path = str(save_evidence(record))
     if json:
-        report = {"model": name, "mode": mode, "ok": not first, "first_difference": first, "rungs": rungs}
+        report = {"model": name, "mode": mode, "ok": not first, "first_difference": first, "rungs": stages}
         print_json(report | {"tolerance": tolerance(), "peak_memory_bytes": peak_footprint(), "evidence": path})
     else:
-        write(text_table([row | {"layers": " ".join(map(str, row["layers"]))} for row in rungs]))
+        write(text_table([row | {"layers": " ".join(map(str, row["layers"]))} for row in stages]))
         write(f"\nEvery rung agrees with transformers, within {tolerance()}.\n" * (not first))
         write(f"Saved {path}\n" * save)
     if failure:
         raise FirewingError(failure)
 
-# %% ../../nbs/cli/evidence.ipynb #55168d22
+# %% ../../nbs/cli/evidence.ipynb #4e773de9
 Cases = list[dict[str, Any]]
 
 
@@ -97,30 +107,32 @@ def _record(
             write_reference(path, name, source, done)
     return {"reference": str(path), "model": name, "source": source, "cases": len(done)}
 
-
-def _from(
-    source: str, path: Path, cases: list[dict[str, Any]], model: str | None, budget: int | None, max_tokens: int
+# %% ../../nbs/cli/evidence.ipynb #55168d22
+def _record_from(
+    source: str, path: Path, cases: Cases, model: str | None, budget: int | None, max_tokens: int
 ) -> dict[str, Any]:
+    from firewing.research.gates.recording import ask_endpoint, ask_firewing, ask_transformers, full_request, prompt_ids
+
     local = source in ("firewing", "transformers")
     if not local and not ("://" in source and model):
         raise ScoreError("--source is firewing, transformers or an endpoint's URL, which also needs --model.")
     if source == "transformers" and not (find_spec("torch") and find_spec("transformers")):
         raise ScoreError("This needs torch and transformers: pip install 'firewing[oracle]'.")
     with progress_bar() as progress, ExitStack() as stack:
-        prepared = UnloadedModel(model, progress) if local else None
-        name = describe_model(prepared.folder)["name"] if prepared else str(model)
+        unloaded = UnloadedModel(model, progress) if local else None
+        name = describe_model(unloaded.folder)["name"] if unloaded else str(model)
         requests = [full_request(case["request"], name, max_tokens) for case in cases]
         cases = [case | {"request": request} for case, request in zip(cases, requests, strict=True)]
-        if prepared is None:
+        if unloaded is None:
             return _record(path, cases, name, "endpoint", partial(map, partial(ask_endpoint, source)), progress)
         for request in requests:
-            prepared.check_length(len(prompt_ids(prepared.prompter, request)), request["max_tokens"])
-        assert prepared.prompter.tokenizer
+            unloaded.check_length(len(prompt_ids(unloaded.prompter, request)), request["max_tokens"])
+        assert unloaded.prompter.tokenizer
         if source == "transformers":
-            tokenizer, stop_ids = prepared.prompter.tokenizer, prepared.defaults.stop_ids
-            answers = partial(ask_transformers, prepared.folder, tokenizer=tokenizer, stop_ids=stop_ids)
+            tokenizer, stop_ids = unloaded.prompter.tokenizer, unloaded.defaults.stop_ids
+            answers = partial(ask_transformers, unloaded.folder, tokenizer=tokenizer, stop_ids=stop_ids)
             return _record(path, cases, name, source, answers, progress)
-        loaded = stack.enter_context(Model(prepared, budget))
+        loaded = stack.enter_context(Model(unloaded, budget))
         return _record(path, cases, name, source, partial(map, partial(ask_firewing, loaded)), progress)
 
 # %% ../../nbs/cli/evidence.ipynb #c03f0c82
@@ -143,27 +155,27 @@ def score(
     ] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="For --record, where a request sets none.")] = 64,
     resume: Annotated[bool, typer.Option("--resume", help="Carry on with an interrupted --record.")] = False,
-    save: Annotated[bool, typer.Option("--save", help="Keep the samples in evidence/.")] = False,
+    save: Save = False,
     json: Json = False,
 ) -> None:
     """Measure how far a model's distribution is from a frozen reference's."""
-    budget = None if memory is None else parse_size(memory)
+    budget = budget_of(memory)
     if (source or resume) and not record:
         raise ScoreError("--source and --resume are for a recording. Give the requests with --record.")
     if record:
         if (reference.exists() and not resume) or not reference.parent.is_dir():
             raise ScoreError(f"{reference} already exists, or its folder does not. Name a new file, or add --resume.")
-        made = _from(source or "firewing", reference, read_requests(record)[:cases], model, budget, max_tokens)
-        return print_json(made) if json else write(f"Recorded {made['cases']} cases in {reference}\n")
+        made = _record_from(source or "firewing", reference, read_requests(record)[:cases], model, budget, max_tokens)
+        return print_result(json, made, f"Recorded {made['cases']} cases in {reference}")
     frozen = read_reference(reference, cases)
-    with progress_bar() as progress, Model(prepared := UnloadedModel(model, progress), budget) as loaded:
+    with progress_bar() as progress, Model(unloaded := UnloadedModel(model, progress), budget) as loaded:
         samples, mode = score_reference(loaded, frozen, progress), loaded.mode
-    name = describe_model(prepared.folder)["name"]
+    name = describe_model(unloaded.folder)["name"]
     command = command_line("score", reference, model=name, memory=memory, cases=cases)
     details = {"reference": frozen.about}
     whole = len(samples) == frozen.total  # a part, or another reference, never takes the place of a full scoring
     experiment = f"score ({frozen.sha256[:12]}{'' if whole else ', in part'})"
-    evidence = new_evidence(experiment, "endpoint", command, prepared.folder, samples, mode=mode, settings=details)
+    evidence = new_evidence(experiment, "endpoint", command, unloaded.folder, samples, mode=mode, settings=details)
     report = {"model": name, "mode": mode, **details, "overall": figures(samples), "slices": slice_figures(samples)}
     report["gates"] = [asdict(each) for each in fidelity_verdicts(samples)]
     report["evidence"] = str(save_evidence(evidence)) if save else None
@@ -206,7 +218,7 @@ def bench(
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
     draft: Annotated[str | None, typer.Option(help="As for generate.")] = None,
     max_footprint: Annotated[str | None, typer.Option(metavar="SIZE", help="Stop above this. Default: 13GiB.")] = None,
-    save: Annotated[bool, typer.Option("--save", help="Keep the samples in evidence/.")] = False,
+    save: Save = False,
     json: Json = False,
 ) -> None:
     """Time cold and warm runs, and stop if the machine is put at risk."""
@@ -217,16 +229,14 @@ def bench(
     options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0, "draft": draft}
     Options().with_changes(options)
     policy = Policy(footprint=parse_size(max_footprint)) if max_footprint else Policy()
-    budget, warm = None if memory is None else parse_size(memory), max(warm, 2) if sustained else warm
+    budget, warm = budget_of(memory), max(warm, 2) if sustained else warm
     with progress_bar() as progress:
         name = describe_model(folder := locate(source or model, progress=progress))["name"]
         job = Job(folder, budget, prompt_tokens, options, policy=policy)
         outcome = run_bench(job, cold, warm, 60 * (sustained or 0), progress)
     modes = {sample["mode"] for sample in outcome.samples} or {outcome.mode}
-    asked: dict[str, Any] = dict(
-        memory=memory, prompt_tokens=prompt_tokens, max_tokens=max_tokens, cold=cold, warm=warm
-    )
-    asked |= dict(sustained=sustained, temperature=temperature or None, draft=draft and Path(draft).name)
+    asked: dict[str, Any] = dict(memory=memory, prompt_tokens=prompt_tokens, max_tokens=max_tokens, cold=cold)
+    asked |= dict(warm=warm, sustained=sustained, temperature=temperature or None, draft=draft and Path(draft).name)
     shape = ", ".join(f"{key} {value}".replace("_", " ") for key, value in asked.items() if value is not None)
     command = command_line("bench", name, **asked, max_footprint=max_footprint)
     details: dict[str, Any] = dict(mode=max(modes), start="mixed" if warm else "cold", failure=outcome.failure)

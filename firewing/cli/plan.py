@@ -12,8 +12,8 @@ import typer
 from ..base.errors import BudgetError
 from ..base.host import available_memory
 from ..base.settings import settings
-from ..base.sizes import format_size, parse_size
-from .terminal import Json, Memory, harmless, print_json
+from ..base.sizes import format_size
+from .terminal import Json, Memory, budget_of, harmless, print_json
 from ..planning.plan import Plan, make_plan
 from ..planning.rates import machine_profile
 
@@ -22,12 +22,11 @@ def _disk_lines(disk: dict[str, Any]) -> list[str]:
     size, missing, reserve = (format_size(disk[f"{key}_bytes"]) for key in ("model", "missing", "reserve"))
     if disk["free_bytes"] is None:
         return [f"Disk: the model needs {size}, and a reserve of {reserve} beside it."]
+    free = format_size(disk["free_bytes"])
     if not disk["missing_bytes"]:
-        return [f"Disk: the model's {size} are here, and {format_size(disk['free_bytes'])} are free."]
+        return [f"Disk: the model's {size} are here, and {free} are free."]
     verdict = "It fits." if disk["fits"] else "It does NOT fit."
-    return [
-        f"Disk: {missing} to download and a reserve of {reserve}; {format_size(disk['free_bytes'])} are free. {verdict}"
-    ]
+    return [f"Disk: {missing} to download and a reserve of {reserve}; {free} are free. {verdict}"]
 
 
 def _memory_lines(memory: dict[str, Any]) -> list[str]:
@@ -87,14 +86,9 @@ def plan(
     """Say whether a model fits the disk and the memory, and how fast it will run, without loading it."""
     profile = None if machine is None else machine_profile(machine)
     source = settings()["target"]["model"] if model is None and profile else model
-    made = make_plan(source, None if memory is None else parse_size(memory), context, profile)
-    if json:
-        print_json(asdict(made))
-    else:
-        print(harmless(plan_text(made)))
-        if not profile and made.memory["peak_bytes"] > (free := available_memory()):
-            print(
-                f"\nOnly {format_size(free)} of memory is free now, so a run with this budget would swap or be stopped."
-            )
+    made = make_plan(source, budget_of(memory), context, profile)
+    print_json(asdict(made)) if json else print(harmless(plan_text(made)))
+    if not (json or profile) and made.memory["peak_bytes"] > (free := available_memory()):
+        print(f"\nOnly {format_size(free)} of memory is free now, so a run with this budget would swap or be stopped.")
     if made.refusal:
         raise BudgetError(made.refusal)

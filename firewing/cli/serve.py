@@ -19,10 +19,10 @@ from typing import Annotated, Any
 import typer
 
 from ..api.laboratory.controls import forced_ids, refuse_overwriting
-from ..api.model import Model, UnloadedModel
+from ..api.model import Model
+from ..api.unloaded import UnloadedModel
 from ..base.errors import RequestError, quoted
-from ..base.sizes import parse_size
-from .terminal import Json, Memory, ModelName, print_json, progress_bar
+from .terminal import Json, Memory, ModelName, budget_of, print_json, progress_bar
 from ..research.evidence.provenance import describe_model
 
 # %% ../../nbs/cli/serve.ipynb #d9ace87d
@@ -43,7 +43,7 @@ def _checked_key(given: str | None) -> str | None:
         raise RequestError("The API key is empty. Give one, or leave out --api-key and FIREWING_API_KEY.")
     return key and key.strip()
 
-
+# %% ../../nbs/cli/serve.ipynb #b73020fd
 def serve(
     model: ModelName = None,
     memory: Memory = None,
@@ -65,11 +65,11 @@ def serve(
     """Serve a model to OpenAI's clients, until interrupted."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise RequestError("This needs FastAPI and uvicorn: pip install 'firewing[server]'.")
-    from firewing.server.app import run  # before the model is loaded, so that its budget counts them
+    from firewing.server.app import run
     from firewing.server.exchange import Limits
     from firewing.server.worker import Worker, log
 
-    key, budget = _checked_key(api_key), None if memory is None else parse_size(memory)
+    key, budget = _checked_key(api_key), budget_of(memory)
     options: dict[str, Any] = dict(draft=draft, draft_tokens=draft_tokens, trace=trace, force_windows=force_windows)
     options |= diffusion or {}
     for path in force_ids or ():
@@ -80,13 +80,13 @@ def serve(
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     with listener, progress_bar() as progress:
-        prepared = UnloadedModel(model, progress)
-        forced = [forced_ids(path, prepared.blueprint.network.vocab_size) for path in force_ids or ()]
-        example: Any = [{"role": "user", "content": "Hello"}] if prepared.prompter.template else [0]
-        prepared.check(example, options | {"force_ids": forced[0]} if forced and prepared.diffusion else options)
-        with Model(prepared, budget, progress) as loaded, suppress(KeyboardInterrupt):
+        unloaded = UnloadedModel(model, progress)
+        forced = [forced_ids(path, unloaded.blueprint.network.vocab_size) for path in force_ids or ()]
+        example: Any = [{"role": "user", "content": "Hello"}] if unloaded.prompter.template else [0]
+        unloaded.check(example, options | {"force_ids": forced[0]} if forced and unloaded.diffusion else options)
+        with Model(unloaded, budget, progress) as loaded, suppress(KeyboardInterrupt):
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            worker = Worker(loaded, describe_model(prepared.folder)["name"], options, forced)
+            worker = Worker(loaded, describe_model(unloaded.folder)["name"], options, forced)
             if json:
                 print_json({"url": url, "model": worker.name, "mode": loaded.mode})
                 sys.stdout.flush()

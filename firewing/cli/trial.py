@@ -16,13 +16,12 @@ import typer
 
 from ..base.errors import RequestError, quoted
 from ..base.files import atomic_file
-from ..base.sizes import parse_size
 from ..checkpoint.catalog import read_catalog
 from ..checkpoint.lock import hub_origin
 from ..checkpoint.manifest import is_pack
 from ..checkpoint.sources import locate
 from .evidence import print_gates
-from .terminal import Json, Memory, print_json, progress_bar, write
+from .terminal import Json, Memory, budget_of, print_json, progress_bar, write
 from ..loading.packer import check_format
 from ..research.evidence.records import save_evidence
 from ..research.evidence.reports import command_line, text_table
@@ -85,7 +84,7 @@ def audit(
 # %% ../../nbs/cli/trial.ipynb #22c60153
 OPTIONAL = [step for step in STEPS if step not in ("verify", "reference", "pack")]
 
-# %% ../../nbs/cli/trial.ipynb #5993e772
+
 def _require_sound(setup: Setup) -> None:
     if unknown := set(setup.skip) - set(OPTIONAL):
         raise RequestError(f"{quoted(min(unknown))} is no step that can be skipped. Those are {', '.join(OPTIONAL)}.")
@@ -138,7 +137,7 @@ def trial(
         source,
         folder,
         replace(REHEARSAL if rehearse else Sizes(), **sizes),
-        None if memory is None else parse_size(memory),
+        budget_of(memory),
         format,
         packs=packs and packs.expanduser().absolute(),
         lock=lock and lock.expanduser().absolute(),

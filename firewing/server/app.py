@@ -29,9 +29,8 @@ LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!
 def check_access(authorization: str, origin: str | None, key: str | None) -> None:
     scheme, _, given = authorization.partition(" ")
     if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), key.encode())):
-        raise Refusal(
-            401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.", "invalid_api_key"
-        )
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+        raise Refusal(401, message, "invalid_api_key")
     if not key and origin and not LOCAL_ORIGIN.fullmatch(origin):
         raise Refusal(403, f"Requests from the web page {quoted(origin)} need the server to have an API key.")
 

@@ -13,9 +13,8 @@ from PIL import Image
 
 from ...base.errors import CheckpointError, RequestError
 from .parts import media_part, media_parts
-from .pictures import read_picture
+from .pictures import read_picture, read_video
 from .processor import Processor, read_processor
-from .videos import read_video
 from ..tokenizer import Tokenizer
 from ...models.media import Media, Medium
 from ...models.qwen.vision import vision_config
@@ -32,6 +31,24 @@ def _resized(images: Iterable[Image.Image], count: int, height: int, width: int)
     return frames
 
 
+def _medium(kind: str, source: Any, p: Processor) -> tuple[Medium, str]:
+    """A medium, and the text that stands for it."""
+    marker = START + PLACEHOLDERS[kind] + END
+    picture = read_video(source) if kind == "video" else read_picture(source)
+    sampled = p.sampled(picture.frames, picture.rate)
+    stamps = [f"<{time:.1f} seconds>" for time in p.seconds(sampled, picture.rate)] if kind == "video" else [""]
+    rows, columns = p.grid(picture.height, picture.width, len(sampled) if kind == "video" else None)
+    height, width = rows * p.square, columns * p.square
+
+    def frames() -> np.ndarray:
+        images = picture.decode(sampled) if kind == "video" else [picture.decode()]
+        return _resized(images, len(sampled), height, width)
+
+    memory = picture.decoding_bytes + (3 * len(sampled) + 12) * height * width
+    medium = Medium(picture.digest, (len(stamps), rows, columns), frames, memory, p.image_mean, p.image_std)
+    return medium, "".join(stamp + marker for stamp in stamps)
+
+# %% ../../../nbs/chat/media/reader.ipynb #c98a65fa
 class MediaReader:
     """Reads the media in conversations, for one checkpoint."""
 
@@ -44,32 +61,12 @@ class MediaReader:
             raise RequestError(f"{folder} takes only text: it has no tokenizer with the markers {START} and so on.")
         self.folder, self.tower, self.placeholders = folder, vision_config(config), found[2:]
 
-    def _processor(self, kind: str) -> Processor:
-        p, c = read_processor(self.folder, kind), self.tower
-        if (p.patch_size, p.temporal_patch_size, p.merge_size) != (
-            c.patch_size,
-            c.temporal_patch_size,
-            c.spatial_merge_size,
-        ):
-            raise CheckpointError(f"{self.folder}: the {kind} processor's patches are not those of config.json.")
-        return p
-
     def medium(self, kind: str, source: Any) -> tuple[Medium, str]:
-        """A medium, and the text that stands for it."""
-        p, marker = self._processor(kind), START + PLACEHOLDERS[kind] + END
-        picture = read_video(source) if kind == "video" else read_picture(source)
-        sampled = p.sampled(picture.frames, picture.rate)
-        stamps = [f"<{time:.1f} seconds>" for time in p.seconds(sampled, picture.rate)] if kind == "video" else [""]
-        rows, columns = p.grid(picture.height, picture.width, len(sampled) if kind == "video" else None)
-        height, width = rows * p.square, columns * p.square
-
-        def frames() -> np.ndarray:
-            images = picture.decode(sampled) if kind == "video" else [picture.decode()]
-            return _resized(images, len(sampled), height, width)
-
-        memory = picture.decoding_bytes + (3 * len(sampled) + 12) * height * width
-        medium = Medium(picture.digest, (len(stamps), rows, columns), frames, memory, p.image_mean, p.image_std)
-        return medium, "".join(stamp + marker for stamp in stamps)
+        p, tower = read_processor(self.folder, kind), self.tower
+        patches = tower.patch_size, tower.temporal_patch_size, tower.spatial_merge_size
+        if (p.patch_size, p.temporal_patch_size, p.merge_size) != patches:
+            raise CheckpointError(f"{self.folder}: the {kind} processor's patches are not those of config.json.")
+        return _medium(kind, source, p)
 
     def as_text(self, messages: Sequence[Any]) -> tuple[list[Any], list[Medium]]:
         """The messages with markers in place of their media, and those media in order."""
