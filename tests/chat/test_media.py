@@ -10,6 +10,7 @@ from PIL import Image
 from servers import serving
 
 import firewing
+from firewing.api.model import runtime_of
 from firewing.chat.media.pictures import read_picture
 from firewing.storage.policy import LEAST_SLOTS
 
@@ -80,7 +81,7 @@ def test_too_many_pixels_are_refused_from_the_header(model):
 
 def test_drafts_and_a_small_cache_change_nothing_after_a_picture():
     with firewing.load(FOLDER) as small:
-        small._engine.slot_limit, prompt = LEAST_SLOTS, ask("image", str(FOLDER / "wide.png"))
+        runtime_of(small).engine.slot_limit, prompt = LEAST_SLOTS, ask("image", str(FOLDER / "wide.png"))
         options = GREEDY | dict(max_tokens=80, reuse_prefix=False)
         plain = small.generate(prompt, draft="none", **options)
         drafted = small.generate(prompt, draft="lookup", draft_tokens=3, **options)

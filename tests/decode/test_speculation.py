@@ -13,6 +13,7 @@ from scipy.stats import chisquare
 
 import firewing
 from firewing.api.drafters import Drafters, draft_sources
+from firewing.api.model import runtime_of
 from firewing.api.options import Options
 from firewing.decode import drafts, loop
 from firewing.decode.drafts import Proposal
@@ -111,8 +112,8 @@ def test_the_drafters_own_drafts(model, plain, draft, width):
 def test_the_end_may_fall_anywhere_in_a_window(model, plain, draft):
     for end in range(1, 7):
         for request in (loop.Request(PROMPT, end), loop.Request(PROMPT, 30, stop_ids={plain[end - 1]})):
-            drafter = scripted(model._engine, DRAFTERS[draft], PROMPT + plain, PATTERNS["right"])
-            tokens, _, windows = run(model._engine, replace(request, draft_tokens=4), drafter)
+            drafter = scripted(runtime_of(model).engine, DRAFTERS[draft], PROMPT + plain, PATTERNS["right"])
+            tokens, _, windows = run(runtime_of(model).engine, replace(request, draft_tokens=4), drafter)
             assert tokens == plain[: plain.index(plain[end - 1]) + 1 if request.stop_ids else end]
             assert [window.last for window in windows] == [False] * (len(windows) - 1) + [True]
 
@@ -212,27 +213,28 @@ def test_each_expert_is_read_once_for_a_window_and_counted_in_the_union(plain):
     engine, seen = Engine(read_blueprint(FIXTURES / "qwen-small")), []
     engine.slot_limit, engine.cache.reads_ahead = LEAST_SLOTS, False
     list(engine.read_prompt(PROMPT, state := engine.network.new_state()))
-    before, engine.cache.observer = engine.cache.counts.misses, lambda _, indices: seen.append(len(np.unique(indices)))
-    engine.step(plain[:6], state, tentative=True)
+    before = engine.cache.counts.misses
+    with engine.cache.watching(lambda _, indices: seen.append(len(np.unique(indices)))):
+        engine.step(plain[:6], state, tentative=True)
     assert engine.cache.counts.misses - before == sum(seen) < 6 * 3 * 4
     assert engine.union == pytest.approx(sum(seen) / (3 * 4))
 
 
 def test_the_head_streams_its_experts_and_reads_none_for_the_prompt(folder):
     model = firewing.load(folder)
-    model._engine.slot_limit = LEAST_SLOTS
+    runtime_of(model).engine.slot_limit = LEAST_SLOTS
     model.generate(list(range(200)), draft="mtp", draft_tokens=1, temperature=0, ignore_eos=True, max_tokens=2)
-    cache = model._drafters.weights.cache
+    cache = runtime_of(model).drafters.weights.cache
     assert cache.capacity == LEAST_SLOTS and (cache.counts.hits, cache.counts.misses) == (0, 3)
 
 
 def test_drafters_count_against_the_budget_and_the_default_gives_way(folder, plain, monkeypatch):
     monkeypatch.setattr("firewing.loading.engine.footprint", lambda: 0)
     model = firewing.load(folder)
-    engine = model._engine
+    engine = runtime_of(model).engine
     assert model.generate(PROMPT, **GREEDY).work.drafter == "mtp"
     bare = replace(engine._loaded_ledger, all_slots=LEAST_SLOTS)
-    assert engine.ledger.dense > bare.dense + model._drafters.weights.blueprint.dense_bytes
+    assert engine.ledger.dense > bare.dense + runtime_of(model).drafters.weights.blueprint.dense_bytes
     assert Drafting(15).entered_in(bare, 4).peak(PassDemand()) > bare.peak(PassDemand())
     engine._loaded_ledger = replace(engine._loaded_ledger, budget=bare.peak(PassDemand(100)))
     reply = model.generate(PROMPT, **GREEDY)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from servers import events, serving, turn
 
 import firewing
+from firewing.api.model import runtime_of
 from firewing.server import bodies
 
 SMALL, KEY, BUDGET, QUEUE = FIXTURES / "qwen-small", "sesame", 250_000_000, 8
@@ -64,7 +65,7 @@ def test_chat_is_generate(server, model):
 
 
 def test_a_completion_has_no_template(server, model):
-    ids = model._prepared.prompter.tokenizer.encode("Once upon")
+    ids = runtime_of(model).unloaded.prompter.tokenizer.encode("Once upon")
     reply = model.generate(ids, max_tokens=16, temperature=0)
     for prompt in ("Once upon", ["Once upon"], ids, [ids]):
         whole = server.client.completions.create(model="any", prompt=prompt, temperature=0, logprobs=2)
