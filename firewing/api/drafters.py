@@ -25,8 +25,6 @@ from ..loading.ledger import PassDemand
 from ..loading.media import MediaInput
 from ..models.decoder import WorkingBytes
 from ..models.dflash.model import DFlash
-from ..models.qwen.model import Qwen
-from ..models.qwen.mtp import Mtp
 from ..storage.cache import ExpertCache
 from ..storage.policy import LEAST_SLOTS
 from ..storage.reader import Slot
@@ -42,9 +40,9 @@ class DraftSource:
     def blueprint(self, target: Blueprint) -> Blueprint:
         """A fresh, unfilled network for a drafter that has weights."""
         assert self.catalog
-        model: Any = target.network
+        model, head = target.network, target.layout.family.head
         try:
-            network: Any = Mtp(model) if self.kind == "mtp" else DFlash(self.catalog.config, model)
+            network: Any = head.network(model) if head and self.kind == "mtp" else DFlash(self.catalog.config, model)
         except CheckpointError as cause:
             raise CheckpointError(f"{self.catalog.folder} cannot draft for this model. {cause}") from cause
         return Blueprint(self.catalog, network, target.norms)
@@ -62,7 +60,8 @@ def _defaults(target: Blueprint, has_head: bool) -> list[DraftSource]:
 def draft_sources(draft: File | None, target: Blueprint, progress: Progress = no_progress) -> list[DraftSource]:
     """The drafters that a `draft` option allows, checked against the target."""
     word = draft.strip().lower() if isinstance(draft, str) else draft
-    has_head = isinstance(target.network, Qwen) and any("mtp.fc_hidden." in name for name in target.catalog.tensors)
+    head = target.layout.family.head
+    has_head = head is not None and any(head.mark in name for name in target.catalog.tensors)
     if word is None:
         return _defaults(target, has_head)
     if word in ("none", "lookup"):

@@ -21,9 +21,8 @@ from ..chat.splitter import Shape
 from ..checkpoint.sources import Source, locate
 from ..diffusion.settings import Settings
 from ..loading.blueprint import read_blueprint
-from ..loading.media import MediaInput, Tower
+from ..loading.media import MediaInput, StreamedTower
 from ..loading.norms import chosen_norms
-from ..models.gemma.model import DiffusionGemma
 
 # %% ../../nbs/api/unloaded.ipynb #67755555
 class Checked(NamedTuple):
@@ -51,13 +50,13 @@ class UnloadedModel:
         self.turns = Turns(self.prompter)
         self.defaults = default_options(self.folder, self.blueprint.catalog.config)
         self.diffusion: Settings | None = None
-        if isinstance(network := self.blueprint.network, DiffusionGemma):
-            self.diffusion = default_settings(self.folder, network.config.canvas_length)
+        if canvas := self.blueprint.network.canvas_length:
+            self.diffusion = default_settings(self.folder, canvas)
         self._progress, self._draft_sources = progress, dict[Any, list[DraftSource]]()
 
     @cached_property
-    def tower(self) -> Tower:
-        return Tower(self.blueprint)
+    def tower(self) -> StreamedTower:
+        return StreamedTower(self.blueprint)
 
     def viewing(self, ids: Sequence[int], length: int = 0) -> MediaInput | None:
         """The way of a prompt's media into the model, for a text of `length` tokens that begins with it."""

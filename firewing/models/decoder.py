@@ -15,6 +15,7 @@ import numpy as np
 
 from .parts import Embedding, Experts, Linear
 from .rotary import Rotary
+from .spill import Overflow
 from .state import LayerState, Rows, State, arrays_of
 from ..ops.matrix import matrix_rows
 
@@ -133,6 +134,7 @@ class Decoder(nn.Module):
     layers: list[Layer]
     rotary: Rotary
     footprint: WorkingBytes
+    canvas_length = 0  # of a diffusion model, which also has `denoise`
 
     def __init__(self, vocab_size: int, width: int, tied: bool) -> None:
         super().__init__()
@@ -152,6 +154,13 @@ class Decoder(nn.Module):
     def logits(self, streams: mx.array) -> mx.array:
         """[rows, vocabulary] from the streams after the last layer."""
         raise NotImplementedError
+
+    def keys_read(self, context: int) -> int:
+        """How many earlier tokens one query attends to."""
+        return context
+
+    def spill_to(self, overflow: Overflow) -> None:
+        """Have new states keep the `spillable` part of a long context there."""
 
     def new_state(self) -> State:
         return State([layer.new_memories() for layer in self.layers])

@@ -4,6 +4,7 @@
 __all__ = ['Kind', 'Need', 'need', 'needs', 'Table', 'Experts', 'Linear', 'project', 'Embedding', 'Norm', 'MLP', 'Convolution']
 
 # %% ../../nbs/models/parts.ipynb #9ba8f72f
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -28,6 +29,11 @@ class Need:
     kind: Kind
     shape: tuple[int, ...]
     activation: str = "silu"  # of experts
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape that a dense weight has in a checkpoint."""
+        return (math.prod(self.shape),) if self.kind in ("vector", "gain") else self.shape
 
 
 def need(kind: Kind, *shape: int) -> Any:

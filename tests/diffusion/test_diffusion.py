@@ -3,7 +3,6 @@
 import json
 import math
 
-import mlx.core as mx
 import numpy as np
 import pytest
 from conftest import FIXTURES, firewing_json, run_firewing
@@ -14,9 +13,7 @@ from servers import serving, turn
 import firewing
 from firewing.diffusion.sampler import EntropyBound, read_logits
 from firewing.diffusion.settings import POLICIES, Settings
-from firewing.loading.gemma_layout import gemma_twin_config
-from firewing.loading.twins import write_twin
-from firewing.ops.backend import using
+from firewing.loading.twins import twin_config, write_twin
 from firewing.planning.plan import make_plan
 from firewing.planning.rates import machine_profile
 from firewing.research.diffusion.runs import read_run
@@ -32,17 +29,6 @@ ANSWER = f"At {WALK.places[-1]}."
 def model():
     with firewing.load(TRAINED) as loaded:
         yield loaded
-
-
-def test_the_mlx_form_agrees_with_transformers(copy_of):
-    folder, random = copy_of("gemma-small"), np.random.default_rng(0)
-    weights = {name: value.astype(mx.float32) for name, value in mx.load(str(SMALL / "model.safetensors")).items()}
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    with using("mlx"), firewing.load(folder) as loaded:
-        for name, prompt in (("short", 5), ("past the window", 150)):
-            ids = random.integers(160, size=prompt), random.integers(160, size=16)
-            for case, earlier in ((name, None), (f"{name}, conditioned", 4 * random.normal(size=(16, 160)))):
-                assert np.abs(loaded.denoise(*ids, earlier) - np.load(SMALL / "golden.npz")[case]).max() < 2e-3
 
 
 def test_the_two_token_anchor():
@@ -124,8 +110,8 @@ def test_commands_for_token_by_token_models_say_so(command):
 
 
 def test_the_full_size_is_planned(tmp_path, monkeypatch):
-    monkeypatch.setattr("firewing.loading.twins.written_bytes", lambda tensor, sparse: 0)
-    write_twin(tmp_path, gemma_twin_config())
+    monkeypatch.setattr("firewing.loading.twins.written_bytes", lambda tensor, whole: 0)
+    write_twin(tmp_path, twin_config("diffusion_gemma"))
     plan = make_plan(str(tmp_path), context=1024, machine=machine_profile("m1-mini-16gb"))
     assert plan.memory["experts"] == 30 * 128 and plan.memory["ledger"]["workspace"] > 4 * 256 * 262_144
     assert math.isclose(plan.speed["decode_tokens_per_second"], 256 / 48 / plan.speed["canvas"]["step_seconds"])

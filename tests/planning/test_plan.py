@@ -11,12 +11,13 @@ from conftest import FIXTURES
 
 from firewing.base.errors import FirewingError
 from firewing.checkpoint.catalog import read_catalog
-from firewing.checkpoint.census import component_of, take_census
 from firewing.checkpoint.lock import make_lock
 from firewing.cli.main import main
-from firewing.loading.target import TEXT, VISION, described_catalog, target_catalog, target_config
+from firewing.loading.census import component_of, take_census
+from firewing.loading.target import described_catalog, target_catalog
 from firewing.loading.twins import NARROW, lay_out, real_width_config, sparse_config, stretches, write_twin
 from firewing.models.qwen.config import qwen_config
+from firewing.models.qwen.described import TEXT, VISION, target_config
 from firewing.planning.plan import make_plan
 from firewing.planning.rates import machine_profile
 from firewing.research.evidence.provenance import describe_model

@@ -103,6 +103,7 @@ class DiffusionGemma(Decoder):
         c = gemma_config(values)
         super().__init__(c.vocab_size, c.hidden_size, tied=True)
         self.config, self.rotary, self.footprint = c, gemma_rotary(c, SLIDING), _footprint(c)
+        self.canvas_length = c.canvas_length
         self.layers = [GemmaLayer(c, kind) for kind in c.layer_types]
         self.norm, self.self_conditioning = Norm(c.hidden_size, eps=c.rms_norm_eps), SelfConditioning(c)
 

@@ -18,7 +18,7 @@ from .config import QwenConfig, qwen_config, text_settings
 from .deltanet import DeltaNet
 from .ngram import NgramLayer
 from ..rotary import Rotary, rope_settings
-from ..spill import gathered_rows
+from ..spill import Overflow, gathered_rows
 from ..state import LayerState, Rows
 from ...ops.mixture import middle_mean, route
 from ...ops.rowwise import activate
@@ -149,6 +149,14 @@ class Qwen(Decoder):
             QwenLayer(c, c.attends(i), self.rotary.pairs, c.ngram_table_number(i)) for i in range(c.num_hidden_layers)
         ]
         self.hyper_connection_mixer = StreamReader(c)
+
+    def keys_read(self, context: int) -> int:
+        return min(context, self.config.indexer_budget)
+
+    def spill_to(self, overflow: Overflow) -> None:
+        for layer in self.layers:
+            if "self_attn" in layer:
+                layer.self_attn.overflow = overflow
 
     def enter(self, embeddings: mx.array) -> mx.array:
         return mx.repeat(embeddings[:, None], self.config.hc_count, axis=1)

@@ -16,8 +16,8 @@ from PIL import Image
 from ...api.unloaded import UnloadedModel
 from ...base.errors import RequestError
 from ...chat.media.reader import MediaReader
-from ...loading.media import normalized_patches
 from ...models.media import Media
+from ...models.qwen.tower import normalized_patches
 from ...models.qwen.vision import patch_angles, patch_places
 from .oracle import Weights
 
@@ -48,7 +48,10 @@ class VisionOracle:
         config = transformers.AutoConfig.for_model(**deepcopy(dict(prepared.blueprint.catalog.config)))
         with torch.device("meta"):
             self.model = transformers.AutoModel.from_config(config, dtype=torch.float32, attn_implementation="eager")
-        visual, self.blocks = self.model.visual.eval(), [f"blocks.{n}" for n in sorted({0, tower.config.depth - 1})]
+        visual, self.blocks = (
+            self.model.visual.eval(),
+            [f"blocks.{n}" for n in sorted({0, tower.network.config.depth - 1})],
+        )
         visual.rotary_emb = type(visual.rotary_emb)(visual.config)
         for path in ("patch_embed", "pos_embed", *self.blocks, "merger"):
             module, filled = visual.get_submodule(path), {}
@@ -89,10 +92,10 @@ def vision_pairs(prepared: UnloadedModel, weights: Weights) -> Iterator[tuple[st
         reader.medium("image", striped_picture()),
     )
     places, part = (
-        patch_places(*medium.grid[1:], tower.config.spatial_merge_size),
+        patch_places(*medium.grid[1:], tower.network.config.spatial_merge_size),
         partial(tower.part, cache=weights.cache),
     )
-    patches = normalized_patches(medium.frames(), places, medium, tower.config)
+    patches = normalized_patches(medium.frames(), places, medium, tower.network.config)
     yield "pixels", np.moveaxis(patches, -1, 1), oracle.inputs["patch_embed"]
     if patches.size != oracle.inputs["patch_embed"].size:  # another grid, on which nothing further can be compared
         return
@@ -103,6 +106,6 @@ def vision_pairs(prepared: UnloadedModel, weights: Weights) -> Iterator[tuple[st
     yield "vision entry", entered, oracle.inputs[oracle.blocks[0]]
     for path in oracle.blocks:
         before = oracle.inputs[path]
-        part(path)(strips := [mx.array(before)], [patch_angles(places, tower.config)])
+        part(path)(strips := [mx.array(before)], [patch_angles(places, tower.network.config)])
         yield "vision block", np.array(strips[0]) - before, oracle.outputs[path] - before
     yield "vision merger", part("merger")(mx.array(oracle.inputs["merger"])), oracle.outputs["merger"]
