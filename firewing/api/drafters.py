@@ -116,31 +116,31 @@ class Drafters:
         options: Options,
         context: int,
         what: str,
-        viewing: MediaInput | None = None,
+        media: MediaInput | None = None,
     ) -> tuple[Drafter, int]:
         """Start a request with the first drafter that fits. Returns it, and the longest context that would fit."""
         for source in sources[:-1]:
             try:
-                return self._admit(source, options, context, what, viewing)
+                return self._admit(source, options, context, what, media)
             except BudgetError:
                 continue
-        return self._admit(sources[-1], options, context, what, viewing)
+        return self._admit(sources[-1], options, context, what, media)
 
     def _admit(
-        self, source: DraftSource, options: Options, context: int, what: str, viewing: MediaInput | None
+        self, source: DraftSource, options: Options, context: int, what: str, media: MediaInput | None
     ) -> tuple[Drafter, int]:
         engine, drafts = self.engine, MAX_ROWS - 1 if options.draft_tokens is None else options.draft_tokens
         drafts = MAX_ROWS - 1 if options.force_windows else drafts * (source.kind != "none")
         weights = self.weights if self.weights and self.weights.source is source else None
         self.weights = None  # until the request has been admitted
         if source.kind == "none":
-            return Drafter(), engine.admit(context, what, drafting=Drafting(drafts), viewing=viewing)
+            return Drafter(), engine.admit(context, what, drafting=Drafting(drafts), media=media)
         what = f"drafting with {source.kind} in {what}"
         if source.kind == "lookup":
             needs = replace(Drafting(drafts), footprint=WorkingBytes(0, LOOKUP_TOKEN_BYTES, 0, 0))
-            return Lookup(), engine.admit(context, what, drafting=needs, viewing=viewing)
+            return Lookup(), engine.admit(context, what, drafting=needs, media=media)
         weights = weights or _Weights(source, engine)
-        longest = engine.admit(context, what, drafting=weights.needs(drafts), viewing=viewing)
+        longest = engine.admit(context, what, drafting=weights.needs(drafts), media=media)
         if not weights.filled:
             weights.fill(engine, self.progress)
         self.weights = weights

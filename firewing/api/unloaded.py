@@ -32,7 +32,7 @@ class Checked(NamedTuple):
     controls: Controls
     draft_sources: list[DraftSource]
     turn: Turn
-    viewing: MediaInput | None
+    media: MediaInput | None
 
 
 def describe_context(prompt: int, answer: int) -> str:
@@ -58,11 +58,13 @@ class UnloadedModel:
     def tower(self) -> StreamedTower:
         return StreamedTower(self.blueprint)
 
-    def viewing(self, ids: Sequence[int], length: int = 0) -> MediaInput | None:
+    def media_input(self, ids: Sequence[int], length: int = 0) -> MediaInput | None:
         """The way of a prompt's media into the model, for a text of `length` tokens that begins with it."""
-        return (
-            MediaInput(self.tower, ids.media, length or len(ids), self._progress) if isinstance(ids, Pictured) else None
-        )
+        if not isinstance(ids, Pictured):
+            return None
+        return MediaInput(self.tower, ids.media, length or len(ids), self._progress)
+
+    viewing = media_input
 
     def check(
         self, prompt: Prompt, options: Mapping[str, Any], number: int = 0, room: Room = None
@@ -84,7 +86,7 @@ class UnloadedModel:
         if chosen.capture:
             controls.thinking = self._thinking(ids)
         self.check_length(len(ids), controls.options.max_tokens or 1)
-        return Checked(ids, controls, sources, turn, self.viewing(ids))
+        return Checked(ids, controls, sources, turn, self.media_input(ids))
 
     def _for_canvases(self, prompt: Prompt, options: Options, settings: Settings) -> CanvasRequest:
         if not (isinstance(prompt, str) or is_conversation(prompt)):

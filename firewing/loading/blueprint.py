@@ -27,7 +27,6 @@ from ..models.parts import Need, needs
 from ..ops.matrix import Matrix, matrix_of, matrix_rows
 from ..storage.cache import ExpertCache, ExpertStore
 from ..storage.experts import StreamedExperts
-from ..storage.planes import CompressedRecord
 from ..storage.reader import Slot
 from ..storage.records import Record
 from ..storage.tables import ResidentTable, RowTable
@@ -114,11 +113,8 @@ class Blueprint:
         """The experts of all layers. Looking at each one checks those that are stored one by one."""
         layers = [self.places[path] for path in self.expert_paths]
         experts, _, _, top = self.needs[self.expert_paths[0]].shape
-        largest = compressed = 0
-        for record in (layer(expert) for layer in layers for expert in range(experts)):
-            largest = max(largest, record.room)
-            compressed = max(compressed, record.seal.extent.size if isinstance(record, CompressedRecord) else 0)
-        return ExpertStore(lambda layer, expert: layers[layer](expert), len(layers), experts, top, largest, compressed)
+        largest = max(layer(expert).room for layer in layers for expert in range(experts))
+        return ExpertStore(lambda layer, expert: layers[layer](expert), len(layers), experts, top, largest)
 
     def read(self, path: str, cache: ExpertCache) -> Any:
         """What the need at `path` becomes."""

@@ -26,7 +26,7 @@ class PassDemand:
     rows: int = 1  # tokens that go through the layers together
     extra: int = 0  # bytes that the caller holds meanwhile
 
-
+# %% ../../nbs/loading/ledger.ipynb #b5ed300a
 @dataclass(frozen=True)
 class Ledger:
     budget: int
@@ -56,27 +56,28 @@ class Ledger:
     def reserve(self) -> int:
         return 20_000_000 + self.dense // 200 + self.buffer_cache
 
-    def items(self, work: PassDemand) -> dict[str, int]:
+    def items(self, demand: PassDemand) -> dict[str, int]:
         """Everything but the expert cache."""
-        weight, tokens = self.footprint, capacity_for(work.context)
-        logs = tokens * weight.token_state - (spilled := self.spilled(tokens))
-        layer_in_hand = min(work.rows, BLOCK_ROWS) * weight.block_row + logs // 16  # one log may be being copied
-        layer_in_hand += weight.gathered if spilled else 0
+        working, tokens = self.footprint, capacity_for(demand.context)
+        resident = tokens * working.token_state - (spilled := self.spilled(tokens))
+        copied = resident // 16  # one buffer may be growing
+        layer_in_hand = min(demand.rows, BLOCK_ROWS) * working.block_row + copied
+        layer_in_hand += working.gathered if spilled else 0
         return {
             "process": self.process,
             "reserve": self.reserve,
             "dense weights": self.dense,
-            "context": weight.fixed_state + logs + 100 * tokens,
-            "workspace": work.rows * weight.held_row + layer_in_hand + 64 * self.vocabulary + work.extra,
+            "context": working.fixed_state + resident + 100 * tokens,
+            "workspace": demand.rows * working.held_row + layer_in_hand + 64 * self.vocabulary + demand.extra,
         }
 
-    def slots(self, work: PassDemand) -> int:
+    def slots(self, demand: PassDemand) -> int:
         """Experts that fit beside the work. Fewer than `LEAST_SLOTS` means that the work does not fit."""
-        return min(self.all_slots, (self.budget - sum(self.items(work).values())) // self.slot)
+        return min(self.all_slots, (self.budget - sum(self.items(demand).values())) // self.slot)
 
-    def peak(self, work: PassDemand) -> int:
+    def peak(self, demand: PassDemand) -> int:
         """The footprint once the cache is full."""
-        return sum(self.items(work).values()) + max(LEAST_SLOTS, self.slots(work)) * self.slot
+        return sum(self.items(demand).values()) + max(LEAST_SLOTS, self.slots(demand)) * self.slot
 
 # %% ../../nbs/loading/ledger.ipynb #cbeb61f7
 RESIDENT_ROWS = 1024
@@ -99,13 +100,13 @@ def longest_context(ledger: Ledger, limit: int, extra: int = 0) -> int:
     return bisect_left(range(1, limit + 1), True, key=lambda n: ledger.slots(PassDemand(n, 1, extra)) < LEAST_SLOTS)
 
 # %% ../../nbs/loading/ledger.ipynb #2f779d83
-def require_room(ledger: Ledger, work: PassDemand, what: str) -> None:
+def require_room(ledger: Ledger, demand: PassDemand, what: str) -> None:
     """Refuse work that does not fit even beside the smallest cache."""
-    if ledger.slots(work) < min(LEAST_SLOTS, ledger.all_slots):
-        items = ", ".join(f"{name} {format_size(size)}" for name, size in ledger.items(work).items())
-        enough = replace(ledger, budget=ledger.peak(work))
-        while enough.peak(work) > enough.budget:  # a larger budget keeps more of the context in memory
-            enough = replace(enough, budget=enough.peak(work))
+    if ledger.slots(demand) < min(LEAST_SLOTS, ledger.all_slots):
+        items = ", ".join(f"{name} {format_size(size)}" for name, size in ledger.items(demand).items())
+        enough = replace(ledger, budget=ledger.peak(demand))
+        while enough.peak(demand) > enough.budget:  # a larger budget keeps more of the context in memory
+            enough = replace(enough, budget=enough.peak(demand))
         least = format_size(enough.budget + 4_000_000, round_up=True)
         raise BudgetError(
             f"A memory budget of {format_size(ledger.budget)} is too small for {what}. It needs at least {least} "

@@ -36,21 +36,24 @@ class Layer(nn.Module):
     def experts(self) -> Experts:
         raise NotImplementedError
 
-    def new_memories(self) -> LayerState:
+    def new_state(self) -> LayerState:
         raise NotImplementedError
 
-    def attend(self, stream: mx.array, rows: Rows, memories: LayerState) -> BeforeExperts:
+    def new_memories(self) -> LayerState:
+        return self.new_state()
+
+    def attend(self, stream: mx.array, rows: Rows, state: LayerState) -> BeforeExperts:
         raise NotImplementedError
 
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
         raise NotImplementedError
 
-    def finish(self, halfway: BeforeExperts, routed: mx.array) -> mx.array:
+    def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
         raise NotImplementedError
 
-    def second_half(self, halfway: BeforeExperts, upcoming: Callable[[], mx.array] | None = None) -> mx.array:
+    def second_half(self, before: BeforeExperts, upcoming: Callable[[], mx.array] | None = None) -> mx.array:
         """The experts and `finish` for a few rows. A layer with work that needs no router can start it here."""
-        return self.finish(halfway, self.experts(halfway.x, *self.route(halfway.x), upcoming))
+        return self.finish(before, self.experts(before.x, *self.route(before.x), upcoming))
 
 # %% ../../nbs/models/decoder.ipynb #9d2c6fb6
 LAZY_ROWS = 8
@@ -65,20 +68,18 @@ def _guess(layer: Layer, x: mx.array) -> mx.array:
     return layer.route(x[-GUESS_ROWS:])[0]
 
 
-def run_layer(
-    layer: Layer, following: Layer | None, streams: list[Any], blocks: list[Rows], memories: LayerState
-) -> None:
+def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks: list[Rows], state: LayerState) -> None:
     """Take `streams`, one array for each block of rows, through a layer. They are replaced as they are used."""
     eager = len(blocks[0].ids) > LAZY_ROWS
     if not eager and len(blocks) == 1:
-        halfway = layer.attend(streams[0], blocks[0], memories)
-        streams[0] = layer.second_half(halfway, None if following is None else partial(_guess, following, halfway.x))
+        before = layer.attend(streams[0], blocks[0], state)
+        streams[0] = layer.second_half(before, None if following is None else partial(_guess, following, before.x))
         return
     for i, rows in enumerate(blocks):
-        streams[i] = layer.attend(streams[i], rows, memories)
+        streams[i] = layer.attend(streams[i], rows, state)
         if eager:
-            mx.eval(streams[i], arrays_of(memories))
-    x = _joined([halfway.x for halfway in streams])
+            mx.eval(streams[i], arrays_of(state))
+    x = _joined([before.x for before in streams])
     routed = layer.experts(x, *layer.route(x), None if following is None else partial(_guess, following, x))
     for i in range(len(blocks)):
         part = routed if len(blocks) == 1 else routed[i * BLOCK_ROWS : (i + 1) * BLOCK_ROWS]
@@ -163,7 +164,7 @@ class Decoder(nn.Module):
         """Have new states keep the `spillable` part of a long context there."""
 
     def new_state(self) -> State:
-        return State([layer.new_memories() for layer in self.layers])
+        return State([layer.new_state() for layer in self.layers])
 
     def advance(
         self,
@@ -183,5 +184,5 @@ class Decoder(nn.Module):
             if index in taps:
                 tapped[index] = _joined(streams)
         result = Advance(_joined(streams), tapped)
-        mx.async_eval(result, [arrays_of(memories) for memories in state.layers])
+        mx.async_eval(result, [arrays_of(layer) for layer in state.layers])
         return result

@@ -26,14 +26,14 @@ class Pages(Protocol):
 
 @dataclass(frozen=True)
 class Overflow:
-    """Where logs go beyond their first `resident` positions."""
+    """Where keys and values go beyond their first `resident` positions."""
 
     pages: Pages
     resident: int
 
 # %% ../../nbs/models/spill.ipynb #b84c2786
 class SpillingRows(PositionRows):
-    """A log whose `buffer` holds only the resident positions."""
+    """Rows whose `buffer` holds only the resident positions."""
 
     def __init__(self, heads: int, width: int, overflow: Overflow) -> None:
         super().__init__(heads, width)
@@ -91,7 +91,7 @@ def gathered_rows(reach: int) -> int:
 def spilled_attention(
     q: mx.array, keys: SpillingRows, values: SpillingRows, listed: np.ndarray, scale: float
 ) -> mx.array:
-    """`listed_attention` over logs that have spilled."""
+    """`listed_attention` over keys and values that have spilled."""
     positions = np.unique(listed[listed >= 0])
     if len(positions) > gathered_rows(listed.shape[1]):
         halves = (slice(len(q) // 2), slice(len(q) // 2, None))

@@ -121,9 +121,9 @@ class Recurrence(Memory):
 LayerState = dict[str, Any]
 
 
-def arrays_of(memories: LayerState) -> list[mx.array]:
+def arrays_of(state: LayerState) -> list[mx.array]:
     """Everything that one layer remembers."""
-    return [array for memory in memories.values() for array in memory.arrays()]
+    return [array for memory in state.values() for array in memory.arrays()]
 
 
 @dataclass
@@ -140,20 +140,20 @@ class State:
         return len(self.ids)
 
     def reserve(self, tokens: int) -> None:
-        """Have the logs grow once to this length, instead of step by step."""
+        """Have the buffers grow once to this length, instead of step by step."""
         self.capacity = max(self.capacity, capacity_for(tokens))
 
     def keep(self, count: int) -> None:
         """Keep the first `count` tokens and make them final."""
         if not self.final <= count <= len(self):
             raise ValueError(f"Only {self.final} to {len(self)} tokens can be kept, not {count}.")
-        for memories in self.layers:
-            for memory in memories.values():
+        for layer in self.layers:
+            for memory in layer.values():
                 memory.drop(len(self) - count)
         del self.ids[count:]
         self.final = count
 
     def snapshot(self) -> "State":
         """An independent state. Memory is copied only when one of the two moves on."""
-        layers = [{name: copy.copy(memory) for name, memory in memories.items()} for memories in self.layers]
+        layers = [{name: copy.copy(memory) for name, memory in layer.items()} for layer in self.layers]
         return State(layers, list(self.ids), self.final, self.capacity, self.position_shift)

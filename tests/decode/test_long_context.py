@@ -5,6 +5,7 @@ import pytest
 from conftest import FIXTURES
 
 import firewing
+from firewing.api.model import runtime_of
 from firewing.base.errors import Cancelled
 from firewing.loading.ledger import Ledger
 from firewing.research.drafts.oracles import drafter_fixture, with_mtp_head
@@ -26,7 +27,7 @@ def spilling(monkeypatch, tmp_path):
 def test_spilled_logits_are_bit_identical(spilling):
     small, whole = spilling
     assert np.array_equal(small.logits(IDS), whole.logits(IDS))
-    assert small._engine.pages.size > 0 == whole._engine.pages.size
+    assert runtime_of(small).engine.pages.size > 0 == runtime_of(whole).engine.pages.size
 
 
 def test_spilled_rows_survive_rollback_and_reuse(spilling):

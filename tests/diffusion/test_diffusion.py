@@ -11,18 +11,19 @@ from hypothesis import strategies as st
 from servers import serving, turn
 
 import firewing
+from firewing.api.model import runtime_of
 from firewing.diffusion.sampler import EntropyBound, read_logits
 from firewing.diffusion.settings import POLICIES, Settings
 from firewing.loading.twins import twin_config, write_twin
 from firewing.planning.plan import make_plan
 from firewing.planning.rates import machine_profile
 from firewing.research.diffusion.runs import read_run
-from firewing.research.miniatures.thinking_task import Walk, split_walks
+from firewing.research.miniatures.thinking_task import ThinkingTask, split_tasks
 from firewing.storage.policy import LEAST_SLOTS
 
 SMALL, TRAINED, RUNS = (FIXTURES / name for name in ("gemma-small", "diffusion-trained", "runs"))
-WALK = Walk("barn", "river", 4)
-ANSWER = f"At {WALK.places[-1]}."
+TASK = ThinkingTask("barn", "river", 4)
+ANSWER = f"At {TASK.places[-1]}."
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +61,10 @@ def test_acceptance_and_stopping_are_transformers(seed, bound, stability):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_a_seed_gives_one_answer_at_every_budget_and_with_a_trace(model, policy, tmp_path):
     options, steps = dict(seed=3, policy=policy, steps=8, canvas=12, max_tokens=36, ignore_eos=True), []
-    expected = model.generate(WALK.question(), observer=steps.append, **options)
+    expected = model.generate(TASK.question(), observer=steps.append, **options)
     with firewing.load(TRAINED) as small:
-        small._engine.slot_limit = LEAST_SLOTS
-        reply = small.generate(WALK.question(), trace=tmp_path / "trace", **options)
+        runtime_of(small).engine.slot_limit = LEAST_SLOTS
+        reply = small.generate(TASK.question(), trace=tmp_path / "trace", **options)
     assert reply.token_ids == expected.token_ids and reply.stats.bytes_read > 0 and reply.geometry.canvases == 3
     lines = list(map(json.loads, (tmp_path / "trace").read_text().splitlines()))
     assert [line["entropy"] for line in lines] == [step.entropy.tolist() for step in steps]
@@ -71,17 +72,18 @@ def test_a_seed_gives_one_answer_at_every_budget_and_with_a_trace(model, policy,
 
 def test_a_step_reads_each_needed_expert_once():
     with firewing.load(TRAINED) as small:
-        cache, needed = small._engine.cache, []
-        small._engine.slot_limit, cache.reads_ahead = LEAST_SLOTS, False
-        small._engine.cache.resize(0)
-        before, cache.observer = cache.counts.misses, lambda _, indices: needed.append(len(np.unique(indices)))
-        small.denoise([2, 5], list(range(32)))
+        cache, needed = runtime_of(small).engine.cache, []
+        runtime_of(small).engine.slot_limit, cache.reads_ahead = LEAST_SLOTS, False
+        runtime_of(small).engine.cache.resize(0)
+        before = cache.counts.misses
+        with cache.watching(lambda _, indices: needed.append(len(np.unique(indices)))):
+            small.denoise([2, 5], list(range(32)))
         assert cache.counts.misses - before == sum(needed)
 
 
 def test_the_miniature_answers_held_out_questions(model):
-    walks = split_walks()[1]
-    right = [model.generate(walk.question(), seed=0, max_tokens=32).text == f"At {walk.places[-1]}." for walk in walks]
+    tasks = split_tasks()[1]
+    right = [model.generate(task.question(), seed=0, max_tokens=32).text == f"At {task.places[-1]}." for task in tasks]
     assert np.mean(right) >= 0.8
 
 
@@ -93,13 +95,13 @@ def test_an_option_that_would_be_ignored_is_refused(model, option):
 
 def test_the_commands_take_it(model, tmp_path):
     firewing_json("pack", TRAINED, tmp_path / "pack", "--format", "lossless")
-    expected = model.generate(WALK.question(), seed=1)
-    reply = firewing_json("generate", WALK.question(), "--model", tmp_path / "pack", "--seed", 1)
-    assert reply["token_ids"] == expected.token_ids and reply["text"] == ANSWER and WALK.places[0] in reply["reasoning"]
-    assert firewing_json("chat", "--model", TRAINED, "--seed", 1, input=WALK.question())["replies"][0]["text"] == ANSWER
-    assert expected.prompt_ids in firewing_json("tokenize", WALK.question(), "--model", TRAINED).values()
+    expected = model.generate(TASK.question(), seed=1)
+    reply = firewing_json("generate", TASK.question(), "--model", tmp_path / "pack", "--seed", 1)
+    assert reply["token_ids"] == expected.token_ids and reply["text"] == ANSWER and TASK.places[0] in reply["reasoning"]
+    assert firewing_json("chat", "--model", TRAINED, "--seed", 1, input=TASK.question())["replies"][0]["text"] == ANSWER
+    assert expected.prompt_ids in firewing_json("tokenize", TASK.question(), "--model", TRAINED).values()
     with serving("--model", TRAINED) as server:
-        served = server.client.chat.completions.create(model="any", messages=turn(WALK.question()), seed=1)
+        served = server.client.chat.completions.create(model="any", messages=turn(TASK.question()), seed=1)
     assert served.choices[0].message.content == ANSWER
 
 
@@ -129,6 +131,6 @@ def test_stored_runs_are_repeated_and_compared(tmp_path):
 def test_a_stored_trace_is_repeated_and_can_be_added_to(model, copy_of):
     trace = copy_of("runs") / "v1.canvas-trace.jsonl"
     stored = len(trace.read_text().splitlines())
-    model.generate(WALK.question(), seed=0, canvas=16, max_tokens=16, trace=trace)
+    model.generate(TASK.question(), seed=0, canvas=16, max_tokens=16, trace=trace)
     canvases = [json.loads(line)["canvas"] for line in trace.read_text().splitlines()]
     assert canvases[:stored] == canvases[stored:]

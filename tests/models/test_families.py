@@ -8,6 +8,7 @@ import pytest
 from conftest import FIXTURES
 
 import firewing
+from firewing.api.model import runtime_of
 from firewing.loading.blueprint import build_network, read_blueprint
 from firewing.loading.engine import Engine
 from firewing.loading.packer import pack
@@ -57,7 +58,7 @@ def assert_same(ours, expected):
 def outputs(folder, slots=None):
     """A model's logits and a sampled answer, perhaps from a cache that starts empty and holds few experts."""
     with firewing.load(folder) as model:
-        engine = model._engine
+        engine = runtime_of(model).engine
         if slots:
             engine.slot_limit = slots
             engine.cache.resize(0)
@@ -153,6 +154,6 @@ def test_the_default_model(granite, form):
         assert np.abs(logits[:, ::97] - golden["logits"][:count]).max() < TOLERANCE
         assert np.array_equal(logits.argmax(1), golden["best"][:count])
         if form == forms()[0] != "mlx":
-            state = model._engine.network.new_state()
+            state = runtime_of(model).engine.network.new_state()
             for token, expected in zip(golden["ids"][:6].tolist(), logits, strict=False):
-                assert_same(logits_after(model._engine, state, [token]), expected)
+                assert_same(logits_after(runtime_of(model).engine, state, [token]), expected)

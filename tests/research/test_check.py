@@ -1,4 +1,4 @@
-"""`check` agrees on sound models, and names a broken part as the first rung that differs."""
+"""`check` agrees on sound models, and names a broken part as the first stage that differs."""
 
 import json
 
@@ -17,10 +17,10 @@ from firewing.models.media import Media
 from firewing.models.qwen import attention, deltanet, model, ngram, vision
 from firewing.ops.backend import using
 from firewing.research.evidence.records import all_evidence
-from firewing.research.parity.check import climb, first_difference
+from firewing.research.parity.check import check_stages, first_difference
 from firewing.research.parity.oracle import Oracle, Weights
 from firewing.research.parity.stages import STAGES
-from firewing.research.parity.vision_stages import VISION_RUNGS
+from firewing.research.parity.vision_stages import VISION_STAGES
 from firewing.storage.experts import StreamedExperts
 
 pytest.importorskip("transformers")
@@ -28,16 +28,16 @@ pytest.importorskip("transformers")
 
 @pytest.mark.parametrize("name", [*SMALL_MODELS, "qwen-vision", "packs/v1-q4", "packs/v1-zstd"])
 def test_a_sound_model_agrees(name):
-    samples = climb(UnloadedModel(FIXTURES / name))
+    samples = check_stages(UnloadedModel(FIXTURES / name))
     assert first_difference(samples) is None
-    assert name != "qwen-small" or {sample["rung"] for sample in samples} == {rung.name for rung in STAGES}
-    assert (name == "qwen-vision") == ({sample["rung"] for sample in samples} > set(VISION_RUNGS))
+    assert name != "qwen-small" or {sample["rung"] for sample in samples} == {stage.name for stage in STAGES}
+    assert (name == "qwen-vision") == ({sample["rung"] for sample in samples} > set(VISION_STAGES))
 
 
 @pytest.mark.parametrize("name", ["granite-small", "qwen-small"])
 def test_rounded_activations_are_no_false_alarm(name):
     with using("mlx"):
-        assert first_difference(climb(UnloadedModel(FIXTURES / name))) is None
+        assert first_difference(check_stages(UnloadedModel(FIXTURES / name))) is None
 
 
 @pytest.mark.parametrize("name", ["granite-small", "qwen-small"])
@@ -78,10 +78,10 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("rung, owner, name, spoil", FAULTS, ids=[fault[0] for fault in FAULTS])
-def test_a_broken_part_is_the_first_rung_that_differs(rung, owner, name, spoil, monkeypatch):
+@pytest.mark.parametrize("stage, owner, name, spoil", FAULTS, ids=[fault[0] for fault in FAULTS])
+def test_a_broken_part_is_the_first_stage_that_differs(stage, owner, name, spoil, monkeypatch):
     monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
-    assert first_difference(climb(UnloadedModel(FIXTURES / "qwen-small"), layers=[1, 3]))["rung"] == rung
+    assert first_difference(check_stages(UnloadedModel(FIXTURES / "qwen-small"), layers=[1, 3]))["rung"] == stage
 
 
 VISION_FAULTS = [
@@ -93,10 +93,10 @@ VISION_FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("rung, owner, name, spoil", VISION_FAULTS, ids=[fault[0] for fault in VISION_FAULTS])
-def test_a_broken_part_of_the_tower_is_named(rung, owner, name, spoil, monkeypatch):
+@pytest.mark.parametrize("stage, owner, name, spoil", VISION_FAULTS, ids=[fault[0] for fault in VISION_FAULTS])
+def test_a_broken_part_of_the_tower_is_named(stage, owner, name, spoil, monkeypatch):
     monkeypatch.setattr(owner, name, spoil(getattr(owner, name)))
-    assert first_difference(climb(UnloadedModel(FIXTURES / "qwen-vision"), layers=[1]))["rung"] == rung
+    assert first_difference(check_stages(UnloadedModel(FIXTURES / "qwen-vision"), layers=[1]))["rung"] == stage
 
 
 def test_the_command_fails_and_keeps_the_failure(monkeypatch, tmp_path, capsys):
@@ -110,4 +110,4 @@ def test_the_command_fails_and_keeps_the_failure(monkeypatch, tmp_path, capsys):
 
 def test_too_small_a_budget_is_refused():
     with pytest.raises(BudgetError, match="which needs"):
-        climb(UnloadedModel(FIXTURES / "qwen-small"), 100_000_000)
+        check_stages(UnloadedModel(FIXTURES / "qwen-small"), 100_000_000)

@@ -66,12 +66,12 @@ class GemmaAttention(nn.Module):
         if self.slides:
             self.v_proj = Linear(c.hidden_size, keys)
 
-    def new_memories(self) -> LayerState:
+    def new_state(self) -> LayerState:
         return {
             name: (Recent if self.slides else PositionRows)(self.kv_heads, self.width) for name in ("keys", "values")
         }
 
-    def __call__(self, x: mx.array, rows: Rows, memories: LayerState) -> mx.array:
+    def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array:
         heads, canvas = (len(x), -1, self.width), isinstance(rows, Canvas)
         spans = visible(rows.first, len(x), self.window, canvas)
         turn = (rows.cos, rows.sin) if self.slides else self.rotary(positions_from(rows.first, len(x)))
@@ -80,9 +80,9 @@ class GemmaAttention(nn.Module):
         new = {"keys": rope(self.k_norm(k), *turn), "values": unit_norm(v, self.eps)}
         start = int(spans[0, 0]) // KEY_BLOCK * KEY_BLOCK
         if self.slides:
-            keys, values = (memories[name].extend(start, new[name], remember=not canvas) for name in new)
+            keys, values = (state[name].extend(start, new[name], remember=not canvas) for name in new)
         else:
-            keys, values = (memories[name].write(rows.first, new[name], rows.capacity) for name in new)
+            keys, values = (state[name].write(rows.first, new[name], rows.capacity) for name in new)
         attended = span_attention(rope(self.q_norm(q), *turn), keys, values, mx.array(spans - start), 1.0)
         return self.o_proj(attended.reshape(len(x), -1))
 

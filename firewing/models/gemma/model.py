@@ -61,21 +61,21 @@ class GemmaLayer(Layer):
 
         return with_gain
 
-    def new_memories(self) -> LayerState:
-        return self.self_attn.new_memories()
+    def new_state(self) -> LayerState:
+        return self.self_attn.new_state()
 
-    def attend(self, stream: mx.array, rows: Rows, memories: LayerState) -> BeforeExperts:
-        stream = stream + self.post_attention_layernorm(self.self_attn(self.input_layernorm(stream), rows, memories))
+    def attend(self, stream: mx.array, rows: Rows, state: LayerState) -> BeforeExperts:
+        stream = stream + self.post_attention_layernorm(self.self_attn(self.input_layernorm(stream), rows, state))
         scalar = self.layer_scalar if isinstance(rows, Canvas) else self.encoder_scalar
         return BeforeExperts(stream, unit_norm(stream, self.config.rms_norm_eps), scalar)
 
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return self.router.choose(x, self.config.top_k_experts)
 
-    def finish(self, halfway: BeforeExperts, routed: mx.array) -> mx.array:
-        dense = self.post_feedforward_layernorm_1(self.mlp(self.pre_feedforward_layernorm(halfway.stream)))
+    def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
+        dense = self.post_feedforward_layernorm_1(self.mlp(self.pre_feedforward_layernorm(before.stream)))
         both = self.post_feedforward_layernorm(dense + self.post_feedforward_layernorm_2(routed))
-        return (halfway.stream + both) * halfway.gates  # type: ignore[operator]
+        return (before.stream + both) * before.gates  # type: ignore[operator]
 
 # %% ../../../nbs/models/gemma/model.ipynb #48f5a689
 def _footprint(c: GemmaConfig) -> WorkingBytes:
@@ -125,6 +125,6 @@ class DiffusionGemma(Decoder):
         cos, sin = self.rotary(positions_from(len(state), len(ids)))
         canvas = Canvas(ids, [], len(state), cos, sin, mx.array([]), state.capacity, tentative=False)
         streams = [unit_norm(x, self.config.rms_norm_eps)]
-        for layer, following, memories in zip(self.layers, [*self.layers[1:], None], state.layers, strict=True):
-            run_layer(layer, following, streams, [canvas], memories)
+        for layer, following, remembered in zip(self.layers, [*self.layers[1:], None], state.layers, strict=True):
+            run_layer(layer, following, streams, [canvas], remembered)
         return streams[0]

@@ -56,11 +56,11 @@ class GraniteAttention(nn.Module):
         self.q_proj, self.o_proj = Linear(c.hidden_size, queries), Linear(queries, c.hidden_size)
         self.k_proj, self.v_proj = Linear(c.hidden_size, keys), Linear(c.hidden_size, keys)
 
-    def __call__(self, x: mx.array, rows: Rows, memories: LayerState) -> mx.array:
+    def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array:
         shape = len(x), -1, self.head_width
         q, k, v = [each.reshape(shape) for each in project(x, self.q_proj, self.k_proj, self.v_proj)]
-        keys = memories["keys"].write(rows.first, rope(k, rows.cos, rows.sin), rows.capacity)
-        values = memories["values"].write(rows.first, v, rows.capacity)
+        keys = state["keys"].write(rows.first, rope(k, rows.cos, rows.sin), rows.capacity)
+        values = state["values"].write(rows.first, v, rows.capacity)
         attended = span_attention(rope(q, rows.cos, rows.sin), keys, values, rows.spans, self.scale)
         return self.o_proj(attended.reshape(len(x), -1))
 
@@ -87,21 +87,21 @@ class GraniteLayer(Layer):
     def experts(self) -> Experts:
         return self.block_sparse_moe.experts
 
-    def new_memories(self) -> LayerState:
+    def new_state(self) -> LayerState:
         return {
             name: PositionRows(self.config.num_key_value_heads, self.config.head_width) for name in ("keys", "values")
         }
 
-    def attend(self, stream: mx.array, rows: Rows, memories: LayerState) -> BeforeExperts:
-        attended = self.self_attn(self.input_layernorm(stream), rows, memories)
+    def attend(self, stream: mx.array, rows: Rows, state: LayerState) -> BeforeExperts:
+        attended = self.self_attn(self.input_layernorm(stream), rows, state)
         stream = add_scaled(stream, attended, self.config.residual_multiplier)
         return BeforeExperts(stream, self.post_attention_layernorm(stream))
 
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return route(self.block_sparse_moe.router(x), self.config.num_experts_per_tok)
 
-    def finish(self, halfway: BeforeExperts, routed: mx.array) -> mx.array:
-        return add_scaled(halfway.stream, routed, self.config.residual_multiplier)
+    def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
+        return add_scaled(before.stream, routed, self.config.residual_multiplier)
 
 # %% ../../../nbs/models/granite/model.ipynb #d89e327b
 class Granite(Decoder):

@@ -28,8 +28,8 @@ class Indexer(nn.Module):
         self.index_qk_proj = Linear(c.hidden_size, (c.indexer_n_heads + 1) * self.width)
         self.q_layernorm, self.k_layernorm = (Norm(self.width, eps=c.rms_norm_eps, kind="gain") for _ in range(2))
 
-    def _add_blocks(self, keys: mx.array, rows: Rows, memories: LayerState) -> mx.array:
-        recent = memories["unfinished"].extend(mx.concatenate([keys, rows.cos, rows.sin], axis=1), rows.tentative)
+    def _add_blocks(self, keys: mx.array, rows: Rows, state: LayerState) -> mx.array:
+        recent = state["unfinished"].extend(mx.concatenate([keys, rows.cos, rows.sin], axis=1), rows.tentative)
         done, waiting = divmod(rows.first, self.block)
         count, start = (waiting + len(keys)) // self.block, self.block - 1 - waiting
         new = mx.zeros((0, 1, self.width))
@@ -37,12 +37,12 @@ class Indexer(nn.Module):
             blocks = recent[start : start + count * self.block].reshape(count, self.block, -1)
             cos, sin = mx.split(blocks[:, 0, self.width :], 2, axis=1)
             new = rope(self.k_layernorm(middle_mean(blocks[..., : self.width]))[:, None], cos, sin)
-        return memories["blocks"].write(done, new, rows.capacity // self.block + 1)[0]
+        return state["blocks"].write(done, new, rows.capacity // self.block + 1)[0]
 
-    def __call__(self, x: mx.array, rows: Rows, memories: LayerState) -> mx.array | None:
+    def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array | None:
         """The positions that each row attends to, or None while that is all of them."""
         heads = self.index_qk_proj(x).reshape(len(x), -1, self.width)
-        blocks = self._add_blocks(heads[:, -1], rows, memories)
+        blocks = self._add_blocks(heads[:, -1], rows, state)
         if (rows.first + len(x)) // self.block <= self.top:
             return None
         queries = rope(self.q_layernorm(heads[:, :-1]), rows.cos, rows.sin)
@@ -60,28 +60,28 @@ class SparseAttention(nn.Module):
         self.indexer = Indexer(c)
         self.overflow: Overflow | None = None
 
-    def new_memories(self) -> LayerState:
+    def new_state(self) -> LayerState:
         c = self.config
         unfinished = Window(c.indexer_compress_ratio - 1, c.indexer_head_dim + 2 * self.rotary_pairs)
         row = c.num_key_value_heads, c.head_dim
-        logs = {
+        pair = {
             name: SpillingRows(*row, self.overflow) if self.overflow else PositionRows(*row)
             for name in ("keys", "values")
         }
-        return {**logs, "blocks": PositionRows(1, c.indexer_head_dim), "unfinished": unfinished}
+        return {**pair, "blocks": PositionRows(1, c.indexer_head_dim), "unfinished": unfinished}
 
-    def __call__(self, x: mx.array, rows: Rows, memories: LayerState) -> mx.array:
+    def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array:
         width = self.config.head_dim
         q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
         q, gate = mx.split(q.reshape(len(x), -1, 2 * width), 2, axis=-1)
         k, v = k.reshape(len(x), -1, width), v.reshape(len(x), -1, width)
         q, k = rope(self.q_norm(q), rows.cos, rows.sin), rope(self.k_norm(k), rows.cos, rows.sin)
-        keys = memories["keys"].write(rows.first, k, rows.capacity)
-        values = memories["values"].write(rows.first, v, rows.capacity)
-        if (listed := self.indexer(x, rows, memories)) is None:
+        keys = state["keys"].write(rows.first, k, rows.capacity)
+        values = state["values"].write(rows.first, v, rows.capacity)
+        if (listed := self.indexer(x, rows, state)) is None:
             attended = span_attention(q, keys, values, rows.spans, width**-0.5)
         elif self.overflow and rows.first + len(x) > self.overflow.resident:
-            attended = spilled_attention(q, memories["keys"], memories["values"], np.array(listed), width**-0.5)
+            attended = spilled_attention(q, state["keys"], state["values"], np.array(listed), width**-0.5)
         else:
             attended = listed_attention(q, keys, values, listed, width**-0.5)
         return self.o_proj(activate(gate, "sigmoid", times=attended).reshape(len(x), -1))

@@ -27,20 +27,20 @@ class DeltaNet(nn.Module):
         self.in_proj_z, self.out_proj = Linear(c.hidden_size, value_size), Linear(value_size, c.hidden_size)
         self.norm = Norm(c.linear_value_head_dim, eps=c.rms_norm_eps)
 
-    def new_memories(self) -> LayerState:
+    def new_state(self) -> LayerState:
         c = self.config
         matrices = Recurrence(c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim)
         return {"inputs": self.conv1d.new_window(), "matrices": matrices}
 
-    def __call__(self, x: mx.array, rows: Rows, memories: LayerState) -> mx.array:
+    def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array:
         c = self.config
         qkv, a, b, z = project(x, self.in_proj_qkv, self.in_proj_a, self.in_proj_b, self.in_proj_z)
-        mixed = self.conv1d(qkv, memories["inputs"], rows.tentative)
+        mixed = self.conv1d(qkv, state["inputs"], rows.tentative)
         q, k, v = mx.split(mixed, [self.key_size, 2 * self.key_size], axis=1)
         q, k = (l2_norm(each.reshape(len(x), -1, c.linear_key_head_dim), 1e-6) for each in (q, k))
         q, v = q * c.linear_key_head_dim**-0.5, v.reshape(len(x), -1, c.linear_value_head_dim)
         step = activate(a + self.dt_bias, "softplus")
         decay, beta = activate(step * activate(self.A_log, "exp") * -1.0, "exp"), activate(b, "sigmoid")
-        answers = memories["matrices"].run(q, k, v, decay, beta, tentative=rows.tentative)
+        answers = state["matrices"].run(q, k, v, decay, beta, tentative=rows.tentative)
         normed = self.norm(answers).reshape(len(x), -1)
         return self.out_proj(activate(z, c.output_gate_type, times=normed))

@@ -98,24 +98,24 @@ class QwenLayer(Layer):
     def experts(self) -> Experts:
         return self.mlp.experts
 
-    def new_memories(self) -> LayerState:
-        return self.mixer.new_memories() | ({"ngram": self.ple.conv1d.new_window()} if "ple" in self else {})
+    def new_state(self) -> LayerState:
+        return self.mixer.new_state() | ({"ngram": self.ple.conv1d.new_window()} if "ple" in self else {})
 
-    def attend(self, stream: mx.array, rows: Rows, memories: LayerState) -> BeforeExperts:
+    def attend(self, stream: mx.array, rows: Rows, state: LayerState) -> BeforeExperts:
         if "ple" in self:
-            stream = stream + self.ple(stream, rows, memories)
+            stream = stream + self.ple(stream, rows, state)
         opened = self.attn_hyper_connection.open(stream)
-        return self.mlp_hyper_connection.open(written(opened, self.mixer(opened.x, rows, memories)))
+        return self.mlp_hyper_connection.open(written(opened, self.mixer(opened.x, rows, state)))
 
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return self.mlp.route(x)
 
-    def finish(self, halfway: BeforeExperts, routed: mx.array) -> mx.array:
-        return written(halfway, routed + self.mlp.shared(halfway.x))
+    def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
+        return written(before, routed + self.mlp.shared(before.x))
 
-    def second_half(self, halfway: BeforeExperts, upcoming: Callable[[], mx.array] | None = None) -> mx.array:
-        shared = self.mlp.shared(halfway.x)
-        return written(halfway, self.experts(halfway.x, *self.route(halfway.x), upcoming, shared) + shared)
+    def second_half(self, before: BeforeExperts, upcoming: Callable[[], mx.array] | None = None) -> mx.array:
+        shared = self.mlp.shared(before.x)
+        return written(before, self.experts(before.x, *self.route(before.x), upcoming, shared) + shared)
 
 # %% ../../../nbs/models/qwen/model.ipynb #971cb157
 def _footprint(c: QwenConfig) -> WorkingBytes:
@@ -125,11 +125,11 @@ def _footprint(c: QwenConfig) -> WorkingBytes:
     channels = 2 * c.linear_num_key_heads * c.linear_key_head_dim + values
     recurrent = values * c.linear_key_head_dim + channels * c.linear_conv_kernel_dim
     ngram_windows = len(c.ple_layer_ids) * streams * c.ple_conv_kernel_size * c.ngram_size
-    logs = 2 * c.num_key_value_heads * c.head_dim + -(-c.indexer_head_dim // c.indexer_compress_ratio)
+    position = 2 * c.num_key_value_heads * c.head_dim + -(-c.indexer_head_dim // c.indexer_compress_ratio)
     pair, reach = 8 * c.num_key_value_heads * c.head_dim, c.indexer_budget + c.indexer_compress_ratio - 1
     return WorkingBytes(
         fixed_state=4 * ((c.num_hidden_layers - attending + 4) * recurrent + 2 * ngram_windows),
-        token_state=4 * attending * logs,
+        token_state=4 * attending * position,
         held_row=4 * (max(streams, (c.num_experts_per_tok + 3) * c.hidden_size) + streams + c.num_experts + c.head_dim),
         block_row=4 * (18 * streams + max(4 * channels + 4 * values, 8 * queries + 2 * c.indexer_budget)),
         spillable=attending * pair,

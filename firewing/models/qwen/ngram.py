@@ -70,12 +70,12 @@ class NgramLayer(nn.Module):
         )
         self.conv1d = Convolution(streams, c.ple_conv_kernel_size, dilation=c.ngram_size)
 
-    def __call__(self, streams: mx.array, rows: Rows, memories: LayerState) -> mx.array:
+    def __call__(self, streams: mx.array, rows: Rows, state: LayerState) -> mx.array:
         features = self.ple_embedding(rows)
         keys, values = project(features, self.key_proj, self.value_proj)
         keys = self.norm_key(keys.reshape(streams.shape))
         agreement = row_dot(keys, self.norm_query(streams)) / math.sqrt(streams.shape[-1])
         softened = mx.sign(agreement) * mx.sqrt(mx.maximum(mx.abs(agreement), 1e-6))
         taken = activate(softened, "sigmoid") * values[:, None]
-        spread = self.conv1d(self.norm_conv(taken).reshape(len(streams), -1), memories["ngram"], rows.tentative)
+        spread = self.conv1d(self.norm_conv(taken).reshape(len(streams), -1), state["ngram"], rows.tentative)
         return taken + spread.reshape(streams.shape)

@@ -59,7 +59,7 @@ def reference_logits(model: Any, ids: Sequence[int]) -> np.ndarray:
 # %% ../../../nbs/research/parity/reference.ipynb #604dabf3
 Module = TypeVar("Module", bound=nn.Module)
 
-# %% ../../../nbs/research/parity/reference.ipynb #fe22621f
+
 def _difference(ours: mx.array, theirs: Any) -> float:
     return float(np.abs(np.array(ours).ravel() - np.array(theirs).ravel()).max())
 
@@ -82,13 +82,11 @@ class Golden:
         return mx.array(self.arrays[f"{path}:out"])
 
     def rows(self) -> Rows:
-        network = self.blueprint.network
-        return next_blocks(network.new_state(), self.ids[: self.arrays["recorded_rows"]], network.rotary, None, False)[
-            0
-        ]
+        network, ids = self.blueprint.network, self.ids[: self.arrays["recorded_rows"]]
+        return next_blocks(network.new_state(), ids, network.rotary, None, False)[0]
 
-    def memories(self, layer: int) -> LayerState:
-        return self.blueprint.network.layers[layer].new_memories()
+    def layer_state(self, layer: int) -> LayerState:
+        return self.blueprint.network.layers[layer].new_state()
 
     def filled(self, module: Module, path: str = "") -> Module:
         """The module, with the weights of the fixture's part at `path`."""
@@ -100,7 +98,7 @@ class Golden:
 
     def layer_error(self, index: int, layer: Layer) -> float:
         streams = [self.input(f"layers.{index}")]
-        run_layer(self.filled(layer, f"layers.{index}"), None, streams, [self.rows()], layer.new_memories())
+        run_layer(self.filled(layer, f"layers.{index}"), None, streams, [self.rows()], layer.new_state())
         return _difference(streams[0], self.output(f"layers.{index}"))
 
     def logits_error(self, network: Decoder) -> float:

@@ -50,11 +50,11 @@ class Probe:
         return self.oracle.outputs[path][which].reshape(len(self.ids), -1)
 
     def stepwise(self, part: Callable[[slice, Rows, LayerState], Any]) -> np.ndarray:
-        state, memories, results = self.network.new_state(), self.layer.new_memories(), []
+        state, remembered, results = self.network.new_state(), self.layer.new_state(), []
         for end in range(len(self.ids) - SINGLE_STEPS, len(self.ids) + 1):
             span = slice(len(state), end)
             (rows,) = next_blocks(state, self.ids[span], self.network.rotary, None, False)
-            results.append(np.array(part(span, rows, memories)).reshape(len(rows.ids), -1))
+            results.append(np.array(part(span, rows, remembered)).reshape(len(rows.ids), -1))
         return np.concatenate(results)
 
 # %% ../../../nbs/research/parity/stages.ipynb #4facb4cb
@@ -128,14 +128,14 @@ def ngram_rows(p: Probe) -> Pairs:
 
 
 def stateful(name: str) -> Callable[[Probe], Pairs]:
-    """The rung of a part that takes rows and its memories."""
+    """The stage of a part that takes rows and its state."""
 
-    def rung(p: Probe) -> Pairs:
+    def stage(p: Probe) -> Pairs:
         if path := p.path(name):
             x = p.input(path, streams=name == "ple")
-            yield p.stepwise(lambda span, rows, memories: p.layer[name](x[span], rows, memories)), p.output(path)
+            yield p.stepwise(lambda span, rows, state: p.layer[name](x[span], rows, state)), p.output(path)
 
-    return rung
+    return stage
 
 # %% ../../../nbs/research/parity/stages.ipynb #fcbea6cd
 def _routing(p: Probe) -> tuple[mx.array, np.ndarray, np.ndarray, np.ndarray]:
@@ -178,11 +178,11 @@ def moe_block(p: Probe) -> Pairs:
 def whole_layer(p: Probe) -> Pairs:
     (_, indices, weights, _), streams = _routing(p), p.input(p.path(""), streams=True)
 
-    def run(span: slice, rows: Rows, memories: LayerState) -> mx.array:
+    def run(span: slice, rows: Rows, state: LayerState) -> mx.array:
         blocks: list[mx.array | BeforeExperts] = [streams[span]]
         routes = mx.array(indices[span], mx.int32), mx.array(weights[span])
         with patch.object(type(p.layer), "route", lambda *_: routes):
-            run_layer(p.layer, None, blocks, [rows], memories)
+            run_layer(p.layer, None, blocks, [rows], state)
         return blocks[0]  # type: ignore[return-value]
 
     before = np.array(streams).reshape(len(p.ids), -1)
