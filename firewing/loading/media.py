@@ -6,7 +6,7 @@ __all__ = ['StreamedTower', 'MediaInput']
 # %% ../../nbs/loading/media.ipynb #42bd43cf
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -27,7 +27,7 @@ class StreamedTower:
         if (tower := model.layout.family.tower(model.catalog.config, shapes)) is None:
             raise RequestError(f"{model.catalog.folder} takes only text: it has no vision tower.")
         require(tower.width == model.network.config.hidden_size, "out_hidden_size must equal hidden_size")
-        self.network: Any = tower
+        self.network = cast(Any, tower)
         self.blueprint = Blueprint(model.catalog, self.network, model.norms)
         self.modules = dict(tower.named_modules())
 

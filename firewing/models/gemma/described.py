@@ -59,7 +59,7 @@ def gemma_shapes(config: Mapping[str, Any]) -> dict[str, Shape]:
     decoder: dict[str, Shape] = {"embed_tokens.weight": (c.vocab_size, c.hidden_size), "norm.weight": (c.hidden_size,)}
     conditioning = _mlp(c.hidden_size, c.intermediate_size) | {"pre_norm": (c.hidden_size,)}
     decoder |= {f"self_conditioning.{name}.weight": shape for name, shape in conditioning.items()}
-    encoder = _tower(c.hidden_size) if twin_kind(config) != "real-width" else {}
+    encoder = _tower(c.hidden_size) if twin_kind(dict(config)) != "real-width" else {}
     for n, kind in enumerate(c.layer_types):
         decoder |= {f"layers.{n}.{name}": shape for name, shape in _layer(c, kind).items()}
         encoder[f"language_model.layers.{n}.layer_scalar"] = (1,)
