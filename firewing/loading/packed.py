@@ -15,8 +15,10 @@ from ..base.errors import CheckpointError
 from ..checkpoint.catalog import Catalog
 from ..checkpoint.headers import Tensor
 from ..checkpoint.manifest import Entry, is_pack, open_pack, record_name
-from .layout import Layout, check_tensor, path_of
-from ..ops.matrix import Encoding
+from .layout import Layout, path_of
+from ..ops.weights import Encoding
+from ..storage.forms.form import check_tensor
+from ..storage.forms.table import FORMS
 from ..storage.planes import CompressedRecord
 from ..storage.reader import Extent
 from ..storage.records import Record, Seal, Stored
@@ -38,7 +40,7 @@ def laid_out(file: Path, offset: int, listed: Sequence[Any], shapes: Sequence[tu
     matrices = []
     for spelling, length, shape in zip(listed[::2], listed[1::2], shapes, strict=True):
         encoding, parts, start = encoding_of(spelling, *shape), [], offset
-        for size in [length] if encoding.format == "lossless" else encoding.part_sizes:
+        for size in FORMS[encoding.format].written_sizes(encoding, length):
             parts.append(Extent(file, start, size))
             start += size + -size % 64
         matrices.append(Stored(encoding, tuple(parts)))

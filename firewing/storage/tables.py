@@ -15,7 +15,9 @@ import numpy as np
 
 from ..base.errors import CheckpointError
 from ..checkpoint.manifest import checksum, damaged
-from ..ops.matrix import Encoding, Matrix, matrix_from_parts, matrix_rows
+from ..ops.matrix import matrix_rows
+from ..ops.weights import Encoding, Matrix, matrix_from_parts
+from .forms.table import FORMS
 from .reader import PAGE, Extent, Reader, Slot, read_each
 from .records import Stored
 
@@ -30,8 +32,7 @@ class SealedRows(NamedTuple):
 
 
 def row_sizes(encoding: Encoding) -> tuple[int, ...]:
-    """The bytes that a row has in each part. The scale of an FP8 table belongs to no row."""
-    return replace(encoding, rows=1).part_sizes[: 1 if encoding.format == "fp8" else None]
+    return FORMS[encoding.format].row_sizes(encoding)
 
 
 def block_checksums(blocks: np.ndarray, name: str, first: int) -> np.ndarray:
@@ -74,9 +75,7 @@ def read_rows(piece: Piece, first: int, count: int, reader: Reader, landing: np.
 def matrix_of_rows(rows: np.ndarray, encoding: Encoding, scale: float = 1.0) -> Matrix:
     """The matrix of what `read_rows` gave. `scale` multiplies an FP8 table."""
     e, parts = replace(encoding, rows=len(rows)), np.hsplit(rows, np.cumsum(row_sizes(encoding))[:-1])
-    if e.format == "fp8":
-        parts.append(np.full(e.part_sizes[1] // 4, scale, np.float32))
-    return matrix_from_parts(e, *map(np.ascontiguousarray, parts))
+    return matrix_from_parts(e, *map(np.ascontiguousarray, parts), *FORMS[e.format].shared_parts(e, scale))
 
 # %% ../../nbs/storage/tables.ipynb #eb8a6721
 class RowTable:

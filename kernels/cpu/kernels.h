@@ -19,7 +19,7 @@ enum class Activation { silu, sigmoid, softplus, exp, gelu_tanh, tanh };
 // Vector loads may run this far past a matrix, so its buffer must too.
 constexpr Index kSlackBytes = 64;
 
-// The lossless form, described in nbs/ops/matrix.ipynb.
+// The lossless form, described in nbs/storage/forms/lossless.ipynb.
 constexpr Index kLosslessHeaderBytes = 64, kLosslessBlock = 64, kLosslessBlockBytes = 96;
 
 // A weight matrix [rows, cols], in the form it has on disk.

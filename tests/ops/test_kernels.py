@@ -36,11 +36,6 @@ def weights(random, rows, cols, dtype):
     return matrix_of(values), np.array(values.astype(mx.float32), np.float64)
 
 
-def dtypes_of(form):
-    """The MLX form rounds activations to the weights' type, so it is held to float32 weights."""
-    return [mx.float32] if form == "mlx" else [mx.bfloat16, mx.float16, mx.float32]
-
-
 def assert_close(ours, expected):
     np.testing.assert_allclose(np.array(ours), expected, atol=3e-5, rtol=3e-5)
 
@@ -56,33 +51,6 @@ def softmax(x):
 @pytest.mark.skipif(ON_MAC, reason="a Mac has only the MLX form")
 def test_the_extension_is_built():
     assert forms()[-2:] == ["portable", "mlx"]
-
-
-@every_form
-@given(seed=seeds, count=st.integers(1, 20), rows=sizes, cols=st.integers(1, 200))
-def test_linear(form, seed, count, rows, cols):
-    random = np.random.default_rng(seed)
-    for dtype in dtypes_of(form):
-        (matrix, values), x = weights(random, rows, cols, dtype), normal(random, count, cols)
-        with using(form):
-            assert_close(linear(mx.array(x), matrix), x @ values.T)
-            assert np.array_equal(matrix_rows(matrix, mx.array([rows - 1, 0])), values[[-1, 0]])
-
-
-@every_form
-@given(seed=seeds, pairs=st.integers(1, 30), width=sizes, hidden=sizes)
-def test_expert_mlp(form, seed, pairs, width, hidden):
-    random = np.random.default_rng(seed)
-    shapes = [(hidden, width), (hidden, width), (width, hidden)]
-    experts = [[weights(random, *shape, dtypes_of(form)[0]) for shape in shapes] for _ in range(3)]
-    x, rows, chosen = normal(random, 5, width), random.integers(0, 5, pairs), random.integers(0, 3, pairs)
-    expected = []
-    for row, number in zip(rows, chosen, strict=True):
-        gate, up, down = (values for _, values in experts[number])
-        expected.append(down @ (silu(gate @ x[row]) * (up @ x[row])))
-    bank = Bank([Expert(*(matrix for matrix, _ in expert)) for expert in experts])
-    with using(form):
-        assert_close(expert_mlp(mx.array(x), bank, mx.array(rows, mx.int32), mx.array(chosen, mx.int32)), expected)
 
 
 @every_form
@@ -237,7 +205,7 @@ def test_light_operations_finished_by_a_kernel_equal_mlxs_own(seed):
     assert mx.array_equal(activate(graph(a, b), "tanh"), activate(expected, "tanh"))
 
 
-def test_a_log_is_written_in_place_only_when_nothing_else_sees_it():
+def test_position_rows_are_written_in_place_only_when_nothing_else_sees_them():
     log, rows = PositionRows(2, 3), mx.array(np.arange(12, dtype=np.float32).reshape(2, 2, 3))
     log.write(0, rows, 4)
     snapshot, waiting = copy.copy(log), log.buffer + 0

@@ -1,4 +1,7 @@
-"""The Metal sources, compiled as C++ and run through the code that a Mac runs. On a Mac, the GPU itself."""
+"""The Metal sources, compiled as C++ and run through the code that a Mac runs. On a Mac, the GPU itself.
+
+Each kernel is held to each weight form in `tests/storage/test_forms.py`.
+"""
 
 import warnings
 from contextlib import contextmanager
@@ -9,16 +12,15 @@ import pytest
 from conftest import FIXTURES
 
 import firewing
+from firewing.api.model import runtime_of
 from firewing.ops import backend
 from firewing.ops.backend import using
-from firewing.ops.matrix import Encoding, linear, matrix_rows
+from firewing.ops.matrix import linear
 from firewing.ops.metal import launch as metal_launch
 from firewing.ops.metal.checks import random_slot, trusted
-from firewing.ops.mixture import Bank, Expert, expert_mlp
+from firewing.ops.weights import Encoding
 from firewing.research.parity.metal_shim import emulated_metal
 from firewing.storage.policy import LEAST_SLOTS
-
-FORMATS = [("bf16", 0, 0), ("lossless", 0, 0), ("affine", 4, 64), ("affine", 6, 64), ("fp8", 0, 32)]
 
 
 @contextmanager
@@ -28,46 +30,11 @@ def metal():
         yield
 
 
-def encoding(format, rows, cols):
-    return Encoding(format[0], rows, cols, *format[1:])
-
-
-def assert_close(found, expected):
-    assert np.abs(np.array(found) - np.array(expected)).max() <= 1e-4 * np.abs(np.array(expected)).max()
-
-
-needs_cpu_kernels = pytest.mark.skipif(backend.extension() is None, reason="needs the CPU kernels")
-
-
-@needs_cpu_kernels
-@pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_products_and_rows_equal_the_cpu_kernels(format):
-    random = np.random.default_rng(1)
-    (matrix,), ids = random_slot([encoding(format, 37, 576)], random), mx.array([36, 0, 5])
-    for rows in (1, 6, 40):
-        expected = linear(x := mx.array(random.normal(size=(rows, 576))), matrix), matrix_rows(matrix, ids)
-        with metal():
-            assert_close(linear(x, matrix), expected[0])
-            assert_close(matrix_rows(matrix, ids), expected[1])
-
-
-@needs_cpu_kernels
-@pytest.mark.parametrize("format", FORMATS[:3], ids=str)
-@pytest.mark.parametrize("pairs", [1, 40])
-def test_experts_equal_the_cpu_kernels(format, pairs):
-    random, shapes = np.random.default_rng(2), [(64, 128), (64, 128), (128, 64)]
-    bank = Bank([Expert(*random_slot([encoding(format, *shape) for shape in shapes], random)) for _ in range(15)])
-    rows, chosen = (mx.array(random.integers(count, size=pairs, dtype=np.int32)) for count in (5, 15))
-    expected = expert_mlp(x := mx.array(random.normal(size=(5, 128))), bank, rows, chosen)
-    with metal():
-        assert_close(expert_mlp(x, bank, rows, chosen), expected)
-
-
 @pytest.mark.parametrize("slots", [LEAST_SLOTS, 99])
 def test_a_whole_model_agrees_with_transformers(slots):
     golden = np.load(FIXTURES / "qwen-small/golden.npz")
     with metal(), firewing.load(FIXTURES / "qwen-small") as model:
-        model._engine.slot_limit = slots
+        runtime_of(model).engine.slot_limit = slots
         assert np.abs(model.logits(golden["ids"][:6].tolist()) - golden["logits"][:6]).max() < 2e-3
 
 

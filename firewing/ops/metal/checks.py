@@ -12,44 +12,37 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..matrix import PLAIN_TYPES, Encoding, Matrix
-from firewing.ops.metal.launch import (
-    FORMATS,
-    SLOTS,
-    launch_experts,
-    launch_linear,
-    launch_rows,
-    placed,
-    slotted,
-)
-from ..mixture import Expert
+from .launch import FORMATS, SLOTS, launch_experts, launch_linear, launch_rows, placed, slotted
 from ..rowwise import activate
+from ..weights import PLAIN_TYPES, Encoding, Expert, Matrix
 
 # %% ../../../nbs/ops/metal/checks.ipynb #dabb9f59
-def _random_parts(e: Encoding, random: np.random.Generator, exceptions: float) -> list[Any]:
-    def values(format: str, size: int, spread: float) -> mx.array:
-        kind = PLAIN_TYPES[format]
-        return mx.array(random.normal(0, spread, size // kind.size)).astype(kind, stream=mx.cpu)
+def _random_parts(e: Encoding, random: np.random.Generator) -> list[Any]:
+    def values(format: str, count: int, spread: float) -> mx.array:
+        return mx.array(random.normal(0, spread, count)).astype(PLAIN_TYPES[format], stream=mx.cpu)
 
+    weights = e.rows * e.cols
     if e.format in PLAIN_TYPES:
-        return [values(e.format, e.part_sizes[0], 0.1)]
-    codes = random.integers(256, size=e.part_sizes[0], dtype=np.uint8)
+        return [values(e.format, weights, 0.1)]
+    size = 64 + weights * 12 // 8 if e.format == "lossless" else weights * (e.bits or 8) // 8
+    codes = random.integers(256, size=size, dtype=np.uint8)
     if e.format == "lossless":
-        positions = np.flatnonzero(random.random(e.rows * e.cols) < exceptions).astype("<u4")
+        positions = np.flatnonzero(random.random(weights) < 0.02).astype("<u4")
         highs = random.integers(0x38, 0x3E, 16 + len(positions)) + 128 * random.integers(2, size=16 + len(positions))
         codes[:16], codes[16:20] = highs[:16], np.array([len(positions)], "<u4").view(np.uint8)
         return [np.concatenate([codes, positions.view(np.uint8), highs[16:].astype(np.uint8)])]
     if e.format == "fp8":
-        return [np.where(codes % 128 == 127, 0, codes), values(e.scale_format, e.part_sizes[1], 0.001)]
-    return [codes, *(values(e.scale_format, e.part_sizes[1], 0.1 / 2**e.bits) for _ in range(2))]
+        blocks = -(-e.rows // e.group) * -(-e.cols // e.group)
+        return [np.where(codes % 128 == 127, 0, codes), values(e.scale_format, blocks, 0.001)]
+    return [codes, *(values(e.scale_format, weights // e.group, 0.1 / 2**e.bits) for _ in range(2))]
 
 
-def random_slot(encodings: list[Encoding], random: np.random.Generator, exceptions: float = 0.02) -> list[Matrix]:
+def random_slot(encodings: list[Encoding], random: np.random.Generator) -> list[Matrix]:
     """Made-up matrices in one buffer."""
     data, offsets = bytearray(4), list[list[int]]()
     for e in encodings:
         offsets.append([])
-        for part in _random_parts(e, random, exceptions):
+        for part in _random_parts(e, random):
             offsets[-1].append(len(data))
             data += bytes(memoryview(part)) + bytes(-part.nbytes % 4)
     buffer = mx.array(np.frombuffer(data + bytes(64), np.uint8))
@@ -86,10 +79,8 @@ def rows_case(random: np.random.Generator, kind: int) -> Case:
 
 def experts_case(random: np.random.Generator, kinds: tuple[int, int, int], activation: str, tile: int) -> Case:
     encodings = [_encoding(kinds[0], 64, WIDTH), _encoding(kinds[1], 64, WIDTH), _encoding(kinds[2], WIDTH, 64)]
-    experts, x = (
-        [Expert(*random_slot(encodings, random)) for _ in range(SLOTS)],
-        mx.array(random.normal(size=(3, WIDTH))),
-    )
+    experts = [Expert(*random_slot(encodings, random)) for _ in range(SLOTS)]
+    x = mx.array(random.normal(size=(3, WIDTH)))
     chosen, rows, expected = random.permutation([*range(SLOTS), *[5] * 4]), random.integers(3, size=SLOTS + 4), []
     with mx.stream(mx.cpu):
         for row, number in zip(rows.tolist(), chosen, strict=True):

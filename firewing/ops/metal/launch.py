@@ -15,8 +15,7 @@ import mlx.core as mx
 import numpy as np
 
 from .. import backend
-from ..matrix import Encoding, Matrix
-from ..mixture import Expert
+from ..weights import Encoding, Expert, Matrix
 
 # %% ../../../nbs/ops/metal/launch.ipynb #4f9973da
 SLOTS = 12

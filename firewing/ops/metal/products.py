@@ -9,19 +9,9 @@ from collections import deque
 import mlx.core as mx
 import numpy as np
 
-from ..matrix import BAND_WEIGHTS, Matrix
 from .checks import experts_case, linear_case, rows_case, trusted
-from firewing.ops.metal.launch import (
-    GATES,
-    SLOTS,
-    TILE,
-    launch_experts,
-    launch_linear,
-    launch_rows,
-    placed,
-    slotted,
-)
-from ..mixture import Bank
+from .launch import GATES, SLOTS, TILE, launch_experts, launch_linear, launch_rows, placed, slotted
+from ..weights import Bank, Matrix, affine_parts
 
 # %% ../../../nbs/ops/metal/products.ipynb #a0891ad3
 FEW_ROWS = 16
@@ -29,12 +19,12 @@ _bands_in_flight = deque[mx.array]()
 
 
 def _in_bands(x: mx.array, weight: Matrix) -> mx.array | None:
-    e, at, products = weight.encoding, placed(weight), []
+    at, products = placed(weight), []
     if at and not trusted(rows_case, at.kind):
         return None
-    for first in range(0, e.rows, band := max(1, BAND_WEIGHTS // e.cols)):
-        ids = mx.arange(first, min(e.rows, first + band))
-        values = launch_rows(ids, weight.buffer, at) if at else weight.values(first, band).astype(mx.float32)
+    for band in weight.encoding.bands():
+        ids = mx.arange(band.start, band.stop)
+        values = launch_rows(ids, weight.buffer, at) if at else weight.values(band).astype(mx.float32)
         products.append(x @ values.T)
         mx.async_eval(products[-1])
         _bands_in_flight.append(products[-1])
@@ -51,7 +41,7 @@ def linear(x: mx.array, weight: Matrix) -> mx.array | None:
         tile = 1 if x.size == e.cols else TILE
         return launch_linear(x, weight.buffer, at, tile) if trusted(linear_case, at.kind, tile) else None
     if e.format == "affine":
-        codes, *scaling = weight.affine_parts()
+        codes, *scaling = affine_parts(weight)
         scales, biases = (part.astype(mx.float32) for part in scaling)
         return mx.quantized_matmul(x, codes, scales, biases, group_size=e.group, bits=e.bits)
     return _in_bands(x, weight)

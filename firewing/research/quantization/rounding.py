@@ -14,10 +14,11 @@ import numpy as np
 
 from ...loading.engine import Engine
 from ...models.parts import Experts
-from ...ops.matrix import Encoding, Matrix, matrix_from_parts, matrix_rows
-from ...ops.mixture import Expert
+from ...ops.matrix import matrix_rows
+from ...ops.weights import Encoding, Expert, Matrix, matrix_from_parts
 from ..caching.traces import intercepted
 from ...storage.forms.affine import affine_matrix, group_for, packed_codes, quantize
+from ...storage.forms.plain import widened
 
 # %% ../../../nbs/research/quantization/rounding.ipynb #39e5a8b7
 class Seen(NamedTuple):
@@ -72,10 +73,6 @@ def feedback(inputs: np.ndarray, damping: float = 0.5) -> np.ndarray:
     return np.ascontiguousarray((upper / upper.diagonal()).T)
 
 
-def _floats(words: np.ndarray) -> np.ndarray:
-    return (words.ravel().astype(np.uint32) << 16).view(np.float32)
-
-
 def error_aware_matrix(values: np.ndarray, shares: np.ndarray, bits: int) -> Matrix:
     """An affine matrix, rounded column by column with `feedback`."""
     (rows, cols), group = values.shape, group_for(values.shape[1]) or 64
@@ -84,7 +81,7 @@ def error_aware_matrix(values: np.ndarray, shares: np.ndarray, bits: int) -> Mat
     for first in range(0, cols, group):
         wanted = columns[first : first + group] + shares[first : first + group, :first] @ errors[:first]
         grids.append(quantize(wanted.T, bits, group)[1:])
-        scale, bias = map(_floats, grids[-1])
+        scale, bias = (widened(part.ravel(), "bf16") for part in grids[-1])
         for j in range(first, first + group):
             target = wanted[j - first] + shares[j, first:j] @ errors[first:j]
             codes[j] = np.rint((target - bias) / scale).clip(0, 2**bits - 1)
