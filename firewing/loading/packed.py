@@ -15,7 +15,8 @@ from ..base.errors import CheckpointError
 from ..checkpoint.catalog import Catalog
 from ..checkpoint.headers import Tensor
 from ..checkpoint.manifest import Entry, is_pack, open_pack, record_name
-from .layout import Layout, path_of
+from .layout import Layout
+from ..models.families import family_of
 from ..ops.weights import Encoding
 from ..storage.forms.form import check_tensor
 from ..storage.forms.table import FORMS
@@ -51,6 +52,7 @@ def laid_out(file: Path, offset: int, listed: Sequence[Any], shapes: Sequence[tu
 class PackLayout(Layout):
     def __init__(self, catalog: Catalog) -> None:
         self.manifest = manifest = open_pack(folder := catalog.folder)
+        path_of = family_of(catalog.config).path_of
         places = [(folder / file["name"], unit) for file in manifest.files for unit in file["units"]]
         self.units: dict[str, tuple[Path, Entry]] = {path_of(unit["name"]): (file, unit) for file, unit in places}
         self.seals: dict[Path, list[Seal]] = {}  # those of dense tensors, in the order of their bytes

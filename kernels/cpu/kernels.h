@@ -47,7 +47,7 @@ struct DeltaShape {
   Index rows, key_heads, value_heads, key_width, value_width;
 };
 
-// Every kernel, compiled for one instruction set. The notebooks under nbs/11* define what each computes.
+// Every kernel, compiled for one instruction set. The notebooks under nbs/ops define what each computes.
 struct Kernels {
   const char* name;
   void (*linear)(const float* x, Index rows, const Matrix& w, float* out);
