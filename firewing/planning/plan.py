@@ -63,7 +63,7 @@ def _memory(ledger: Ledger, context: int, longest: int, rows: int, extra: int) -
 PROMPT_OVERHEAD = 1.3
 
 
-def _speed(
+def _token_speed(
     blueprint: Blueprint, store: ExpertStore, rates: MachineRates, memory: dict[str, Any], rows: int, bound: bool
 ) -> dict[str, Any]:
     routing, context = routing_of(blueprint.catalog.config), memory["context"]
@@ -74,7 +74,6 @@ def _speed(
     if bound:
         token, first = least_decode_seconds(load, rates, hit_rate), max(prompt)
     return {
-        "kind": "bound" if bound else "prediction",
         "decode_tokens_per_second": 1 / token,
         "estimated_tokens_per_second": 1 / max(token, likely),
         "prefill_tokens_per_second": context / first,
@@ -83,22 +82,20 @@ def _speed(
         "cache_hit_rate": hit_rate,
         "hit_rate_source": routing.source if hit_rate < 1 else "every expert being in memory",
         "bytes_read_per_token": round(load.expert_bytes * (1 - hit_rate)),
-        "rates": asdict(rates),
     }
 
 # %% ../../nbs/planning/plan.ipynb #5a579260
 def _canvas_speed(
-    prepared: UnloadedModel, store: ExpertStore, rates: MachineRates, memory: dict[str, Any], rows: int, bound: bool
+    unloaded: UnloadedModel, store: ExpertStore, rates: MachineRates, memory: dict[str, Any], rows: int, bound: bool
 ) -> dict[str, Any]:
-    assert (decoder := prepared.diffusion)
-    network, context, join = prepared.blueprint.network, memory["context"], max if bound else math.hypot
-    load, held = load_of(prepared.blueprint, store, context), memory["cache_slots"] / memory["experts"]
+    assert (decoder := unloaded.diffusion)
+    network, context, join = unloaded.blueprint.network, memory["context"], max if bound else math.hypot
+    load, held = load_of(unloaded.blueprint, store, context), memory["cache_slots"] / memory["experts"]
     first = join(*prefill_seconds(load, rates, store, context, rows, streams=held < 1))
     load = replace(load, flops=load.flops + 4 * network.vocab_size * network.config.hidden_size)
     reading, computing = prefill_seconds(load, rates, store, decoder.canvas, decoder.canvas, streams=True)
     step, steps_a_token = join(reading * (1 - held), computing), decoder.steps / decoder.canvas
     return {
-        "kind": "bound" if bound else "prediction",
         "decode_tokens_per_second": 1 / (step * steps_a_token),
         "canvas": {"tokens": decoder.canvas, "steps": decoder.steps, "step_seconds": step},
         "prefill_tokens_per_second": context / first,
@@ -107,14 +104,9 @@ def _canvas_speed(
         "cache_hit_rate": held,
         "hit_rate_source": "the share of the experts that the cache holds",
         "bytes_read_per_token": round(reading * (1 - held) * rates.disk * steps_a_token),
-        "rates": asdict(rates),
     }
 
-# %% ../../nbs/planning/plan.ipynb #7881e0d6
-TOKENIZER_BYTES_PER_TOKEN = 320
-USUAL_CONTEXT = 512
-
-
+# %% ../../nbs/planning/plan.ipynb #1db7e3a4
 @dataclass(frozen=True)
 class Plan:
     model: str
@@ -129,17 +121,17 @@ class Plan:
 
 
 def _refusal(ledger: Ledger, context: int, extra: int) -> str | None:
+    subject = "this model" + f" with a context of {context:,} tokens" * (context > 1)
     try:
-        require_room(
-            ledger,
-            PassDemand(context, 1, extra),
-            "this model" + f" with a context of {context:,} tokens" * (context > 1),
-        )
+        require_room(ledger, PassDemand(context, 1, extra), subject)
     except BudgetError as error:
         return str(error)
     return None
 
-# %% ../../nbs/planning/plan.ipynb #225519ed
+# %% ../../nbs/planning/plan.ipynb #7881e0d6
+TOKENIZER_BYTES_PER_TOKEN, USUAL_CONTEXT = 320, 512
+
+
 def _ledger(
     blueprint: Blueprint, store: ExpertStore, budget: int | None, machine: Machine | None, described: bool
 ) -> Ledger:
@@ -150,19 +142,19 @@ def _ledger(
     with using("mlx") if machine else nullcontext():  # the form that a Mac runs needs more workspace
         return draw_up_ledger(blueprint, store, budget or (machine.budget if machine else None), process)
 
-# %% ../../nbs/planning/plan.ipynb #96453c02
+# %% ../../nbs/planning/plan.ipynb #225519ed
 def make_plan(
     source: str | None, budget: int | None = None, context: int | None = None, machine: Machine | None = None
 ) -> Plan:
     """The plan for a model on this machine or another. `context` counts the prompt and the answer."""
     described = is_absent_target(source)
-    prepared = None if described else UnloadedModel(locate(source, fetch=False))
-    blueprint = prepared.blueprint if prepared else Blueprint(target_catalog())
+    unloaded = None if described else UnloadedModel(locate(source, fetch=False))
+    blueprint = unloaded.blueprint if unloaded else Blueprint(target_catalog())
     store, twin, folder = blueprint.expert_store(), twin_kind(blueprint.catalog.config), blueprint.catalog.folder
     ledger, positions = _ledger(blueprint, store, budget, machine, described), blueprint.network.rotary.longest_context
     if context is not None and not 0 < context <= positions:
         raise RequestError(f"The context must be from 1 to {positions:,} tokens, which is all that this model holds.")
-    extra = step_bytes(blueprint.network, prepared.diffusion.canvas) if prepared and prepared.diffusion else 0
+    extra = step_bytes(blueprint.network, unloaded.diffusion.canvas) if unloaded and unloaded.diffusion else 0
     longest = longest_context(ledger, positions, extra)
     usual = settings().getint("gates", "decode_prompt_tokens") if machine else USUAL_CONTEXT
     context = context or max(1, min(usual, longest))
@@ -172,7 +164,8 @@ def make_plan(
         unwritten = described or twin == "sparse"
         rates = machine.rates if machine else measure_target_rates() if unwritten else measure_rates(store)
         known = store, rates, memory, rows, machine is not None
-        speed = _canvas_speed(prepared, *known) if prepared and prepared.diffusion else _speed(blueprint, *known)
+        speed = _canvas_speed(unloaded, *known) if unloaded and unloaded.diffusion else _token_speed(blueprint, *known)
+        speed = {"kind": "bound" if machine else "prediction", **speed, "rates": asdict(rates)}
     name = str(source) if described else hub_origin(folder)[0] or str(folder)
     disk, where = _disk(blueprint, described, machine is not None), machine.name if machine else "this machine"
     refusal = _refusal(ledger, context, extra)

@@ -5,7 +5,7 @@ __all__ = ['SAMPLE_BYTES', 'MANY_ROWS', 'CHAIN', 'MachineRates', 'measure_rates'
            'machine_profile']
 
 # %% ../../nbs/planning/rates.ipynb #7cfb6a48
-import time
+import timeit
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -40,13 +40,8 @@ class MachineRates:
 
 
 def _seconds(work: Callable[[], Any], repeats: int = 5) -> float:
-    work()  # which touches the memory and starts the threads
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return median(times)
+    times = timeit.repeat(work, "gc.enable()", number=1, repeat=1 + repeats)
+    return median(times[1:])  # the first run touches the memory and starts the threads
 
 # %% ../../nbs/planning/rates.ipynb #01d3f106
 SAMPLE_BYTES = 200_000_000

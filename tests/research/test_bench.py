@@ -14,24 +14,12 @@ from firewing.research.gates.verdicts import gate_table
 from firewing.research.timing.bench import run_bench
 from firewing.research.timing.runs import Job, Policy, run_fresh, run_job
 
-SMALL, HERE = FIXTURES / "granite-small", {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
+SMALL, HERE = FIXTURES / "granite-small", {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}:{ROOT / 'tests/research'}"}
 
 
 def test_cold_and_warm_runs_are_kept(tmp_path):
-    options = [
-        "--prompt-tokens",
-        "40",
-        "--max-tokens",
-        "5",
-        "--cold",
-        "2",
-        "--warm",
-        "1",
-        "--memory",
-        "400MB",
-        "--save",
-    ]
-    report = firewing_json("bench", SMALL, *options, cwd=tmp_path)
+    options = ["--prompt-tokens", "40", "--max-tokens", "5", "--cold", "2", "--warm", "1", "--memory", "400MB"]
+    report = firewing_json("bench", SMALL, *options, "--save", cwd=tmp_path)
     found = [(run["start"], run["prompt_tokens"], run["tokens"]) for run in report["samples"]]
     assert found == [("cold", 40, 5), ("cold", 40, 5), ("warm", 40, 5)]
     assert not any(run["cached_prompt_tokens"] > 20 for run in report["samples"])

@@ -17,7 +17,7 @@ from firewing.cli.routes import routes
 from firewing.loading.engine import Engine
 from firewing.research.caching import traces
 from firewing.research.caching.bounds import Bandwidths, Sizes, seconds, verify_passes
-from firewing.research.caching.mixed import best_mixture, brute_force
+from firewing.research.caching.mixed import best_mixture
 from firewing.research.caching.schedule import replay_trace
 from firewing.research.caching.simulator import POLICIES, Uses
 from firewing.research.caching.traces import HELD_OUT, TUNING, TraceError, read_trace, record_trace, save_trace
@@ -43,11 +43,11 @@ def test_a_trace_of_version_1_opens():
 
 
 def test_the_fixture_is_what_granite_does(granite):
-    prepared, stored = UnloadedModel(granite), read_trace(GRANITE_TRACE)
+    unloaded, stored = UnloadedModel(granite), read_trace(GRANITE_TRACE)
     for name, ids in stored.texts().items():
-        assert prepared.prompter.tokenizer.encode((FIXTURES / f"routes/{name}.txt").read_text()) == ids
+        assert unloaded.prompter.tokenizer.encode((FIXTURES / f"routes/{name}.txt").read_text()) == ids
     stored = stored.only(["german"], 6)
-    fresh = record_trace(Engine(prepared.blueprint, footprint() + 600_000_000), granite, stored.texts())
+    fresh = record_trace(Engine(unloaded.blueprint, footprint() + 600_000_000), granite, stored.texts())
     assert (fresh.routes == stored.routes).mean() > 0.99  # another instruction set may break a near tie
 
 
@@ -126,12 +126,43 @@ def test_belady_is_the_best_of_all_schedules(seed, slots):
     assert POLICIES["Belady"](uses, slots) == min(best.values())
 
 
+def subsets(items):
+    return [frozenset(item for i, item in enumerate(items) if mask >> i & 1) for mask in range(2 ** len(items))]
+
+
+def brute_force(uses, capacity, sizes, rates):
+    """The least time, by trying everything. For a handful of experts."""
+
+    def fitting(small, large):
+        pairs = ((some, others) for some in subsets(small) for others in subsets(large))
+        return [pair for pair in pairs if len(pair[0]) * sizes.stored + len(pair[1]) * sizes.expert <= capacity]
+
+    everything = frozenset(uses.key.tolist())
+    reached = {content: {(0, 0)} for content in fitting(everything, everything)}
+    for part in uses.parts(1):
+        needed, before, reached = frozenset(uses.key[part].tolist()), reached, {}
+        for (small, large), costs in before.items():
+            for read in subsets(needed - small):
+                if needed <= small | large | read:
+                    after = {(reads + len(read), decodes + len(needed - large)) for reads, decodes in costs}
+                    for content in fitting(small | read, large | needed):
+                        reached.setdefault(content, set()).update(after)
+    totals = set().union(*reached.values())
+    return min(seconds(sizes, rates, len(uses.passes), len(uses), *total).overlapped for total in totals)
+
+
 @given(SEEDS, st.integers(0, 22), st.sampled_from([4, 7]), st.sampled_from([2, 5, 20]), st.sampled_from([12, 1000]))
 def test_the_milp_agrees_with_brute_force(seed, capacity, stored, decode, memory):
     uses = random_uses(seed, 3, layers=2, experts=2, top=1) if seed % 2 else random_uses(seed, 5, 1, experts=4, top=2)
     case = uses, capacity, Sizes(dense=3, expert=10, stored=stored), Bandwidths(disk=2, memory=memory, decode=decode)
     best, truth = best_mixture(*case, gap=0), brute_force(*case)
     assert best.found_seconds == pytest.approx(truth) and best.proved_seconds == pytest.approx(truth, rel=1e-4)
+
+
+def test_the_milp_finds_a_true_mixture():
+    uses = Uses(np.array([0, 1, 0, 2, 0, 1, 0, 3, 0, 1]).reshape(-1, 1, 1, 1), experts=4)
+    case = uses, 16, Sizes(dense=0, expert=10, stored=5), Bandwidths(disk=2, memory=1000, decode=10)
+    assert best_mixture(*case, gap=0).found_seconds == brute_force(*case)
 
 
 def test_a_decoded_expert_cannot_turn_compressed_without_a_read():

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import firewing
+from firewing.api.model import runtime_of
 from firewing.cli.evidence import score
 from firewing.research.evidence.records import all_evidence
 from firewing.research.gates.fidelity import fidelity_verdicts, figures
@@ -94,7 +95,7 @@ def test_a_local_recording_is_the_frozen_one(run, tmp_path, source):
 @pytest.fixture
 def endpoint(model):
     """Serves the frozen answers with bytes in place of ids, until it has no more."""
-    tokenizer, cases, seen = model._prepared.prompter.tokenizer, read_reference(FROZEN).cases, []
+    tokenizer, cases, seen = runtime_of(model).unloaded.prompter.tokenizer, read_reference(FROZEN).cases, []
     spelled = {token_id({"token": "", "bytes": [byte]}, tokenizer): byte for byte in range(256)}
     for case in cases:
         del case["response"]["prompt_token_ids"]

@@ -60,7 +60,7 @@ def run_schedule(engine: Engine, trace: Trace, slots: int, offline: bool) -> dic
         return result
 
     cache.resize(0)
-    cache.foresight, limit, engine.slot_limit = LookAheadTrust(cache.store.top), engine.slot_limit, slots
+    cache.ahead.trust, limit, engine.slot_limit = LookAheadTrust(cache.store.top), engine.slot_limit, slots
     cache.popularity = _offline_scores(uses) if offline else [Popularity(uses.experts) for _ in range(uses.layers)]
     misses, read = cache.counts.misses, cache.reader.bytes_read
     try:
@@ -87,10 +87,10 @@ def seconds_per_read(engine: Engine, uses: Uses, count: int) -> float:
     return (time.perf_counter() - start) / len(keys)
 
 
-def _resident_seconds(engine: Engine, trace: Trace, work: PassDemand) -> float | None:
-    if engine.ledger.slots(work) < engine.ledger.all_slots:
+def _resident_seconds(engine: Engine, trace: Trace, demand: PassDemand) -> float | None:
+    if engine.ledger.slots(demand) < engine.ledger.all_slots:
         return None
-    engine.make_room(work)
+    engine.make_room(demand)
     engine.cache.read_everything()
     return _decode(engine, trace)
 
@@ -101,20 +101,16 @@ def replay_trace(engine: Engine, trace: Trace, slots: int, repeats: int = 1) -> 
     same_shape = (store.layers, store.top, store.experts) == (*trace.routes.shape[1:], trace.experts)
     if not same_shape or trace.ids.min() < 0 or trace.ids.max() >= engine.network.vocab_size:
         raise TraceError(f"The trace is of {trace.model['name']}, and this model has another shape.")
-    engine.admit((work := PassDemand(max(trace.passages.values()))).context, "the replay")
-    if (room := engine.ledger.slots(work)) < (slots := min(slots, engine.ledger.all_slots)):
+    engine.admit((demand := PassDemand(max(trace.passages.values()))).context, "the replay")
+    if (room := engine.ledger.slots(demand)) < (slots := min(slots, engine.ledger.all_slots)):
         raise BudgetError(f"The budget leaves {format_size(room * store.slot_bytes)} for the cache. Ask for no more.")
     for _ in range(repeats):
-        compute = _resident_seconds(engine, trace, work)
+        compute = _resident_seconds(engine, trace, demand)
         for schedule in ("ours", "offline"):
             run = run_schedule(engine, trace, slots, schedule == "offline")
             reading = run["misses"] * seconds_per_read(engine, uses, min(run["misses"], 1000))
             bound = max(reading, compute or 0)
             run |= {"read_seconds": reading, "compute_seconds": compute, "tokens_per_second": tokens / run["seconds"]}
             run |= {"overlap_bound": tokens / bound, "share_of_bound": bound / run["seconds"]}
-            yield {
-                "schedule": schedule,
-                "tokens": tokens,
-                "slots": slots,
-                "hit_rate": 1 - run["misses"] / len(uses),
-            } | run
+            hit_rate = 1 - run["misses"] / len(uses)
+            yield {"schedule": schedule, "tokens": tokens, "slots": slots, "hit_rate": hit_rate} | run

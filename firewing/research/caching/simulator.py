@@ -109,7 +109,7 @@ def fewest_misses(uses: Uses, slots: int) -> int:
 
     return max(map(proved, {*np.geomspace(1, len(uses.passes), 24).round().astype(int).tolist()}))
 
-
+# %% ../../../nbs/research/caching/simulator.ipynb #6a3d57ef
 POLICIES: dict[str, Callable[[Uses, int], int]] = {
     "global LRU": lambda uses, slots: misses_in_pool(uses, slots, uses.visit),
     "LRU": lambda uses, slots: misses_by_layer(uses, slots, latest(uses, uses.visit)),

@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['Calls', 'GRADERS', 'VERSION', 'TOP', 'MAX_BYTES', 'CASE_KEYS', 'contains_answer', 'ScoreError', 'read_lines',
-           'read_requests', 'Reference', 'write_reference', 'each_case', 'read_reference', 'token_id', 'Completion',
-           'read_completion']
+           'read_requests', 'Reference', 'write_reference', 'each_case', 'file_sha256', 'read_reference', 'token_id',
+           'Completion', 'read_completion']
 
 # %% ../../../nbs/research/gates/responses.ipynb #d906ab88
 import hashlib
@@ -53,7 +53,7 @@ def _only_call(calls: Calls) -> Any:
     functions = [call["function"] for call in calls]
     return functions[0] | {"arguments": _first_object(functions[0]["arguments"])} if len(functions) == 1 else None
 
-# %% ../../../nbs/research/gates/responses.ipynb #363d1d9f
+
 GRADERS: dict[str, Callable[[str, Calls, str], bool]] = {
     "contains": lambda text, _, answer: contains_answer(text, answer),
     "first line": lambda text, _, answer: contains_answer(text.strip().partition("\n")[0], answer),
@@ -142,7 +142,7 @@ def write_reference(path: Path, model: str, source: str, cases: Sequence[Mapping
     with atomic_file(path) as file:
         file.write(zstandard.compress(data, 15) if path.suffix.lower() == ".zst" else data)
 
-
+# %% ../../../nbs/research/gates/responses.ipynb #2e38754b
 def _header(path: Path) -> dict[str, Any]:
     header = next(read_lines(path), ("", dict[str, Any]()))[1]
     kinds = [type(header.get(key)) for key in ("model", "source", "cases")]
@@ -160,12 +160,15 @@ def each_case(path: Path) -> Iterator[dict[str, Any]]:
         raise ScoreError(f"{path} has {count} cases, but its header counts {total}. Restore it.")
 
 
+def file_sha256(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def read_reference(path: Path, limit: int | None = None) -> Reference:
     """A frozen reference, or its first `limit` cases."""
     header, cases = _header(path), list(islice(each_case(path), limit))
-    with open(path, "rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    return Reference(header["model"], header["source"], sha256, header["cases"], cases)
+    return Reference(header["model"], header["source"], file_sha256(path), header["cases"], cases)
 
 # %% ../../../nbs/research/gates/responses.ipynb #d2edc154
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

@@ -5,7 +5,7 @@ __all__ = ['Records', 'FIDELITY', 'JUDGES', 'is_target', 'objection', 'decode', 
            'fidelity', 'identity', 'capability', 'reproduction', 'gate_table']
 
 # %% ../../../nbs/research/gates/verdicts.ipynb #b2358483
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -69,7 +69,7 @@ def decode(records: Records) -> list[Verdict]:
             found.append(verdict("Decode", text, holds or not enough, enough))
     return [_best("Decode", found, "no benchmark")]
 
-
+# %% ../../../nbs/research/gates/verdicts.ipynb #e41593ac
 def sustained(records: Records) -> list[Verdict]:
     found = []
     for record in _of(records, "bench"):
@@ -102,9 +102,8 @@ def host_safety(records: Records) -> list[Verdict]:
     breach = next(filter(None, map(Policy().breach, readings)), None)
     enough = any(len(_after_long_prompt(record)) >= limit("decode_runs") for record in benches)
     text = f"no breach; peak {format_size(max(reading['peak_memory_bytes'] for reading in readings))}"
-    return [
-        verdict("Host safety", breach or text + "; not under the decode gate's load" * (not enough), not breach, enough)
-    ]
+    text += "; not under the decode gate's load" * (not enough)
+    return [verdict("Host safety", breach or text, not breach, enough)]
 
 # %% ../../../nbs/research/gates/verdicts.ipynb #048f385c
 FIDELITY = ["Scored set", "Tokenizer", "Regret", "Chosen-token error", "Divergence", "Top-1 agreement"]
@@ -124,24 +123,18 @@ def fidelity(records: Records) -> list[Verdict]:
     if not independent or not whole:
         doubt = "part of a reference" if independent else "against Firewing itself"
         return [Verdict(each.gate, NOT_PROVEN, f"{each.measured}; {doubt}") for each in found]
-    return [
-        verdict(each.gate, each.measured, each.status != FAIL, each.status == found[0].status == PASS) for each in found
-    ]
+    full_set = found[0].status == PASS
+    return [verdict(it.gate, it.measured, it.status != FAIL, full_set and it.status == PASS) for it in found]
 
-
+# %% ../../../nbs/research/gates/verdicts.ipynb #a069a6d1
 def identity(records: Records) -> list[Verdict]:
     locks, frozen = {record.model.get("lock") for record in records}, _of(records, "score")
     if not records:
         return [Verdict("Identity", NOT_PROVEN, "no records")]
-    text = (
-        "a run was not locked" if None in locks else "the runs have different locks" if len(locks) > 1 else "one lock"
-    )
+    one_lock = len(locks) == 1 and None not in locks
+    text = "one lock" if one_lock else "a run was not locked" if None in locks else "the runs have different locks"
     enough = any(record.settings["reference"]["sha256"] for record in frozen)
-    return [
-        verdict(
-            "Identity", text + "; no frozen reference" * (not enough), len(locks) == 1 and None not in locks, enough
-        )
-    ]
+    return [verdict("Identity", text + "; no frozen reference" * (not enough), one_lock, enough)]
 
 
 def capability(records: Records) -> list[Verdict]:
@@ -165,9 +158,7 @@ def reproduction(records: Records) -> list[Verdict]:
     return [verdict("Reproduction", f"{text} independent runs agree", all(others), runs and bool(others))]
 
 
-JUDGES: list[Callable[[Records], list[Verdict]]] = [
-    *(identity, capability, fidelity, decode, sustained, first_token, host_safety, reproduction)
-]
+JUDGES = (identity, capability, fidelity, decode, sustained, first_token, host_safety, reproduction)
 
 # %% ../../../nbs/research/gates/verdicts.ipynb #34541300
 def gate_table(records: Records, model: str | None = None) -> dict[str, Any]:
@@ -176,9 +167,8 @@ def gate_table(records: Records, model: str | None = None) -> dict[str, Any]:
     records = [record for experiment in experiments for record in _of(records, experiment)]
     names = sorted({str(record.model.get("name")) for record in records})
     if model is not None and model not in names:
-        raise EvidenceError(
-            f"No record bears on {quoted(model)}. There are records of: {', '.join(names) or 'nothing'}."
-        )
+        known = ", ".join(names) or "nothing"
+        raise EvidenceError(f"No record bears on {quoted(model)}. There are records of: {known}.")
 
     def distance(record: Evidence) -> tuple[bool, ...]:
         other = record.model.get("name") != settings()["model"]["default"]

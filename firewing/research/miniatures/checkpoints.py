@@ -27,38 +27,28 @@ GRANITE_SMALL |= dict(tie_word_embeddings=True, eos_token_id=END_OF_TEXT, max_po
 
 QWEN_SMALL = dict(model_type="qwen4_exp_text", vocab_size=320, hidden_size=64, num_hidden_layers=4, hc_lowrank=16)
 QWEN_SMALL |= dict(num_attention_heads=4, num_key_value_heads=2, head_dim=32, output_gate_type="sigmoid")
-QWEN_SMALL |= dict(
-    indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=16, indexer_compress_ratio=4
-)
+QWEN_SMALL |= dict(indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=16, indexer_budget=16)
+QWEN_SMALL |= dict(indexer_compress_ratio=4)
 QWEN_SMALL |= dict(linear_num_key_heads=2, linear_num_value_heads=6, linear_key_head_dim=16, linear_value_head_dim=16)
 QWEN_SMALL |= dict(num_experts=8, num_experts_per_tok=3, moe_intermediate_size=32, shared_expert_intermediate_size=64)
-QWEN_SMALL |= dict(
-    ple_layer_ids=[2], ple_embed_dim=128, heads_per_ngram=2, ngram_vocab_size_base=200, split_ngram_parts=4
-)
-QWEN_SMALL |= dict(eos_token_id=END_OF_TEXT, max_position_embeddings=262144, full_attention_interval=4)
-ROPE = dict(
-    rope_type="default", rope_theta=1e4, partial_rotary_factor=0.375, mrope_section=[2, 2, 2], mrope_interleaved=True
-)
-QWEN_SMALL |= dict(rope_parameters=ROPE)
+QWEN_SMALL |= dict(ple_layer_ids=[2], ple_embed_dim=128, heads_per_ngram=2, ngram_vocab_size_base=200)
+QWEN_SMALL |= dict(split_ngram_parts=4, eos_token_id=END_OF_TEXT, max_position_embeddings=262144)
+ROPE = dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.375)
+ROPE |= dict(mrope_section=[2, 2, 2], mrope_interleaved=True)
+QWEN_SMALL |= dict(full_attention_interval=4, rope_parameters=ROPE)
 
 QWEN_ODD = QWEN_SMALL | dict(hidden_size=42, num_hidden_layers=3, full_attention_interval=2, hc_count=3, hc_lowrank=7)
-QWEN_ODD |= dict(
-    num_attention_heads=3, num_key_value_heads=1, head_dim=22, output_gate_type="silu", norm_topk_prob=False
-)
+QWEN_ODD |= dict(num_attention_heads=3, num_key_value_heads=1, head_dim=22, output_gate_type="silu")
 QWEN_ODD |= dict(indexer_n_heads=3, indexer_head_dim=14, indexer_budget=9, indexer_compress_ratio=3)
 QWEN_ODD |= dict(linear_num_key_heads=3, linear_num_value_heads=3, linear_key_head_dim=10, linear_value_head_dim=7)
 QWEN_ODD |= dict(num_experts=5, num_experts_per_tok=2, moe_intermediate_size=19, shared_expert_intermediate_size=23)
 QWEN_ODD |= dict(ple_layer_ids=[1], ple_embed_dim=45, ngram_size=4, heads_per_ngram=3, ngram_vocab_size_base=50)
-QWEN_ODD |= dict(linear_conv_kernel_dim=3, ple_conv_kernel_size=2, split_ngram_parts=1)
+QWEN_ODD |= dict(linear_conv_kernel_dim=3, ple_conv_kernel_size=2, split_ngram_parts=1, norm_topk_prob=False)
 
-QWEN_LONG = QWEN_SMALL | dict(
-    hidden_size=32, ple_layer_ids=[1, 3], ple_embed_dim=16, tie_word_embeddings=True, hc_count=2
-)
-QWEN_LONG |= dict(
-    full_attention_interval=2, indexer_budget=32, indexer_compress_ratio=2, num_experts=4, num_experts_per_tok=1
-)
+QWEN_LONG = QWEN_SMALL | dict(hidden_size=32, ple_layer_ids=[1, 3], ple_embed_dim=16, tie_word_embeddings=True)
+QWEN_LONG |= dict(hc_count=2, full_attention_interval=2, indexer_budget=32, indexer_compress_ratio=2)
 QWEN_LONG |= dict(rope_parameters=ROPE | dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=128))
-QWEN_LONG |= dict(max_position_embeddings=512)
+QWEN_LONG |= dict(num_experts=4, num_experts_per_tok=1, max_position_embeddings=512)
 
 # %% ../../../nbs/research/miniatures/checkpoints.ipynb #9990955b
 def perturbed_model(settings: Mapping[str, Any], seed: int) -> Any:

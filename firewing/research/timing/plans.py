@@ -14,8 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import firewing
 from ...api.unloaded import UnloadedModel
-from ...base import host
 from ...base.errors import FirewingError
 from .runs import prompt_of_length
 
@@ -23,7 +23,7 @@ from .runs import prompt_of_length
 def run_command(*arguments: object) -> dict[str, Any]:
     """What a command prints with `--json`, and the `seconds` that it took."""
     command = [sys.executable, "-P", "-c", "from firewing.cli.main import main; main()", *map(str, arguments), "--json"]
-    env, start = {**os.environ, "PYTHONPATH": str(Path(host.__file__).parents[2])}, time.perf_counter()
+    env, start = {**os.environ, "PYTHONPATH": str(Path(firewing.__file__).parents[1])}, time.perf_counter()
     result = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if result.returncode:
         reason = result.stderr.strip()

@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-import firewing.base.host as host
-from ...api.model import Model, UnloadedModel
+import firewing
+from ...api.model import Model
+from ...api.unloaded import UnloadedModel
 from ...base.errors import FirewingError
 from ...base.host import peak_footprint
 from ...base.settings import settings
@@ -90,22 +91,25 @@ class Job:
     policy: Policy = field(default_factory=Policy)
     task: str | None = None  # "module:function", which makes the samples from the checkpoint, budget and options
 
-
+# %% ../../../nbs/research/timing/runs.ipynb #feda737d
 def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
+    budget, began = None if job.memory is None else parse_size(job.memory), time.perf_counter()
+    unloaded = UnloadedModel(job.model)
+    if job.task:
+        yield from pkgutil.resolve_name(job.task)(unloaded, budget, **job.options)
+        return
     options = {"max_tokens": 32, "temperature": 0, "ignore_eos": True, "reuse_prefix": False, **job.options}
-    began = time.perf_counter()
-    prepared = UnloadedModel(job.model)
     if isinstance(job.prompt, int):
-        prepared.check_length(job.prompt, options["max_tokens"] or 1)
-    report(mode=prepared.blueprint.layout.mode)
-    with Model(prepared, None if job.memory is None else parse_size(job.memory)) as model:
+        unloaded.check_length(job.prompt, options["max_tokens"] or 1)
+    report(mode=unloaded.blueprint.layout.mode)
+    with Model(unloaded, budget) as model:
         if job.setup:
             pkgutil.resolve_name(job.setup)(model)
         loading = time.perf_counter() - began
         for run in count():
             prompt = job.prompt
             if isinstance(prompt, int):
-                prompt = prompt_of_length(prepared.prompter, prompt, job.first_run + run)
+                prompt = prompt_of_length(unloaded.prompter, prompt, job.first_run + run)
             reply = model.generate(prompt, **options)
             began = began if run else time.perf_counter()
             sample = {"start": "warm" if run else "cold", "mode": reply.mode, "load_seconds": loading}
@@ -116,12 +120,7 @@ def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
             if run + 1 >= job.runs and elapsed >= job.seconds:
                 return
 
-# %% ../../../nbs/research/timing/runs.ipynb #feda737d
-def _task_samples(job: Job) -> Iterator[dict[str, Any]]:
-    budget = None if job.memory is None else parse_size(job.memory)
-    yield from pkgutil.resolve_name(str(job.task))(UnloadedModel(job.model), budget, **job.options)
-
-
+# %% ../../../nbs/research/timing/runs.ipynb #3829c8bc
 def work() -> None:
     """The body of the fresh process, whose job is on standard input."""
     fields, parent, watch, turn = json.load(sys.stdin), os.getppid(), Watch(), threading.RLock()
@@ -146,12 +145,12 @@ def work() -> None:
 
     threading.Thread(target=keep_watch, daemon=True).start()
     try:
-        for sample in _task_samples(job) if job.task else _samples(job, report):
+        for sample in _samples(job, report):
             report(sample=sample | safe_readings())
     except FirewingError as error:
         report(error=str(error))
 
-# %% ../../../nbs/research/timing/runs.ipynb #3829c8bc
+# %% ../../../nbs/research/timing/runs.ipynb #80ae28c3
 @dataclass
 class Outcome:
     """The runs that finished, and what stopped the next if one was stopped."""
@@ -164,7 +163,7 @@ class Outcome:
 
 def run_job(job: Job, env: Mapping[str, str] | None = None, on_sample: Callable[[Any], Any] = id) -> Outcome:
     """Do a job in a fresh process. A job that is refused before any run raises its error."""
-    paths = [str(Path(host.__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(Path(firewing.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     env, outcome = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **(env or {})}, Outcome()
     command = [sys.executable, "-P", "-c", "from firewing.research.timing.runs import work; work()"]
     pipes: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True)

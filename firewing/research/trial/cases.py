@@ -33,13 +33,9 @@ SYSTEM = {"role": "system", "content": "You are a careful assistant."}
 
 def _case(name: str, slice: str, task: Task, tokens: int) -> dict[str, Any]:
     request = {"messages": [SYSTEM, *task.messages], **task.options, "max_tokens": tokens, "return_token_ids": True}
+    request["chat_template_kwargs"] = {"enable_thinking": False}
     graded = {"answer": task.answer, "grader": task.grader, "greedy_run": False} if task.answer else {}
-    return {
-        "id": name,
-        "slice": slice,
-        **graded,
-        "request": request | {"chat_template_kwargs": {"enable_thinking": False}},
-    }
+    return {"id": name, "slice": slice, **graded, "request": request}
 
 
 def described_cases(

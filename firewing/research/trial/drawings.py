@@ -53,9 +53,8 @@ def _part(kind: str, format: str, file: io.BytesIO) -> dict[str, Any]:
 def any_picture(random: Random, count: int | None = None) -> Picture:
     """Figures of different colours on a grid, above a number."""
     colours = random.sample(list(COLOURS), count or random.randint(2, 5))
-    cells = random.sample(
-        [((column + 0.5) / 4, 0.15 + row / 4) for column in range(4) for row in range(3)], len(colours)
-    )
+    grid = [((column + 0.5) / 4, 0.15 + row / 4) for column in range(4) for row in range(3)]
+    cells = random.sample(grid, len(colours))
     figures = tuple((random.choice(SHAPES), colour, *cell) for colour, cell in zip(colours, cells, strict=True))
     return Picture(figures, str(random.randint(100, 999)))
 
@@ -133,7 +132,7 @@ def mixed(random: Random) -> Task:
 
 IMAGES: list[Maker] = [one_image, one_image, several_images]
 
-
+# %% ../../../nbs/research/trial/drawings.ipynb #52505e05
 def drawn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Messages in OpenAI's form, with each picture and film as a data URL."""
     return [

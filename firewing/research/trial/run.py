@@ -6,7 +6,7 @@ __all__ = ['STEPS', 'Setup', 'Trial', 'run_trial']
 # %% ../../../nbs/research/trial/run.ipynb #4a136e98
 import fcntl
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -28,8 +28,6 @@ from . import steps
 from .bundle import VERSION, Bundle, differences, write_bundle
 from .steps import Sizes, Step, measure
 
-STEPS = ("verify", "reference", "check", "anchors", "pack", "decode", "sustained", "first-token", "score", "capability")
-
 # %% ../../../nbs/research/trial/run.ipynb #3944d48a
 @dataclass(frozen=True)
 class Setup:
@@ -48,7 +46,7 @@ class Setup:
     command: str = "firewing trial"
 
 # %% ../../../nbs/research/trial/run.ipynb #7318ad81
-def _verify(model: Path, evidence: Path, lock_file: Path | None, revision: str | None, progress: Progress) -> str:
+def _check_files(model: Path, evidence: Path, lock_file: Path | None, revision: str | None, progress: Progress) -> str:
     known = recall(model)
     if lock_file is None and (known is None or revision not in (None, known.lock.revision)):
         lock, done = lock_folder(model, evidence.parent / f"{model.name}.lock", revision, progress), "locked"
@@ -68,92 +66,6 @@ def _untouched(model: Path, lock: Lock, lock_file: Path | None) -> bool:
     except CheckpointError:
         return False
 
-# %% ../../../nbs/research/trial/run.ipynb #62e16e8e
-class Trial:
-    def __init__(self, setup: Setup, progress: Progress) -> None:
-        self.setup, self.progress, self.model = setup, progress, setup.source
-        self.evidence = setup.folder / "evidence"
-
-    def _measure(self, step: Step) -> Evidence:
-        return measure(step, self.setup.folder, self.setup.command, self.progress)
-
-    def verify(self) -> str:
-        outcome = _verify(self.model, self.evidence, self.setup.lock, self.setup.revision, self.progress)
-        _require_same_trial(self.setup)
-        doubt = objection(new_evidence("trial", "endpoint", "", self.model, []))
-        return outcome + f". No gate can be decided: {doubt}" * bool(doubt)
-
-    def reference(self) -> str:
-        if (path := self.setup.reference) is None:
-            return "none given"
-        record = self._measure(steps.reference_step(self.model, path))
-        name = record.settings["reference"]["sha256"] + ".jsonl" + ".zst" * (path.suffix.lower() == ".zst")
-        with open(path, "rb") as original, atomic_file(self.evidence / name) as copy:
-            shutil.copyfileobj(original, copy)
-        self.setup = replace(self.setup, reference=self.evidence / name)
-        return ", ".join(f"{row['slice']} {row['tokens']:,}" for row in record.samples) + " tokens"
-
-    def check(self) -> str:
-        samples = self._measure(steps.check_step(self.model, self.setup.budget)).samples
-        return f"{len({row['rung'] for row in samples})} rungs agree with transformers"
-
-    def anchors(self) -> str:
-        if not is_target(describe_model(self.model)):
-            return "none are published for this model"
-        samples = self._measure(steps.anchor_step(self.model, self.setup.budget)).samples
-        differing = [row["anchor"] for row in samples if not row["agrees"]]
-        return f"{len(samples) - len(differing)} of {len(samples)} agree" + "".join(f"; not {it}" for it in differing)
-
-    def pack(self) -> str:
-        if (format := self.setup.format) == "none":
-            return "none: the checkpoint runs as it is"
-        name = f"{describe_model(self.model)['name'].rpartition('/')[2]}-{format}"
-        source, self.model = self.model, (self.setup.packs or self.setup.folder) / name
-        if not _is_pack_of(self.model, source, format):
-            packer.pack(source, self.model, format, self.progress)
-            lock_folder(self.model, self.setup.folder / f"{name}.lock", None, self.progress)
-        return f"{name}: {_verify(self.model, self.evidence, None, None, self.progress)}"
-
-    def decode(self) -> str:
-        return _speeds(self._measure(steps.decode_step(*self._timing())))
-
-    def sustained(self) -> str:
-        minutes = self.setup.sizes.sustained
-        return _speeds(self._measure(steps.sustained_step(*self._timing()))) if minutes else "not run"
-
-    def first_token(self) -> str:
-        if not steps.sees(self.model):
-            return "this model takes no images or video"
-        records = map(self._measure, steps.media_steps(*self._timing()))
-        return ", ".join(f"{it.settings['input']} {it.samples[0]['first_token_seconds']:.3g} s" for it in records)
-
-    def score(self) -> str:
-        if self.setup.reference is None:
-            return "not run: there is no reference"
-        found = figures(self._measure(steps.score_step(self.model, self.setup.budget, self.setup.reference)).samples)
-        return f"{found['tokens']:,} tokens, top-1 agreement {found['top1']:.2%}"
-
-    def capability(self) -> str:
-        samples = self._measure(steps.probe_step(self.model, self.setup.budget, self.setup.sizes)).samples
-        failed = [row["capability"] for row in samples if not row["passed"]]
-        return f"{len(samples) - len(failed)} of {len(samples)} pass" + f"; not {', '.join(failed)}" * bool(failed)
-
-    def _timing(self) -> tuple[Path, int | None, Sizes, str | None]:
-        return self.model, self.setup.budget, self.setup.sizes, self.setup.draft
-
-# %% ../../../nbs/research/trial/run.ipynb #167401e4
-def _is_pack_of(folder: Path, source: Path, format: str) -> bool:
-    if not (folder / "config.json").exists() or recall(folder) is None:
-        return False
-    return read_lock(folder / SOURCE_LOCK_FILE) == check_identity(source) and read_manifest(folder).format == format
-
-
-def _speeds(record: Evidence) -> str:
-    groups = summaries(record.samples).items()
-    return (
-        ", ".join(f"{it['runs']} {start} at {it['median']:.3g}" for start, it in groups if start != "all") + " tokens/s"
-    )
-
 # %% ../../../nbs/research/trial/run.ipynb #a40cd873
 def _require_same_trial(setup: Setup) -> None:
     if (theirs := setup.reproduces) is None:
@@ -169,27 +81,124 @@ def _require_same_trial(setup: Setup) -> None:
     if problem := next((text for text, applies in problems.items() if applies), None):
         raise RequestError(f"The bundle to reproduce {problem}.")
 
+# %% ../../../nbs/research/trial/run.ipynb #e0f032ca
+class Trial:
+    def __init__(self, setup: Setup, progress: Progress) -> None:
+        self.setup, self.progress, self.model, self.reference = setup, progress, setup.source, setup.reference
+        self.evidence = setup.folder / "evidence"
 
+    def measure(self, step: Step) -> Evidence:
+        return measure(step, self.setup.folder, self.setup.command, self.progress)
+
+    @property
+    def timing(self) -> tuple[Path, int | None, Sizes, str | None]:
+        return self.model, self.setup.budget, self.setup.sizes, self.setup.draft
+
+# %% ../../../nbs/research/trial/run.ipynb #074ca17f
+def _verify(trial: Trial) -> str:
+    outcome = _check_files(trial.model, trial.evidence, trial.setup.lock, trial.setup.revision, trial.progress)
+    _require_same_trial(trial.setup)
+    doubt = objection(new_evidence("trial", "endpoint", "", trial.model, []))
+    return outcome + f". No gate can be decided: {doubt}" * bool(doubt)
+
+
+def _reference(trial: Trial) -> str:
+    if (path := trial.reference) is None:
+        return "none given"
+    record = trial.measure(steps.reference_step(trial.model, path))
+    name = record.settings["reference"]["sha256"] + ".jsonl" + ".zst" * (path.suffix.lower() == ".zst")
+    trial.reference = trial.evidence / name
+    with open(path, "rb") as original, atomic_file(trial.reference) as copy:
+        shutil.copyfileobj(original, copy)
+    return ", ".join(f"{row['slice']} {row['tokens']:,}" for row in record.samples) + " tokens"
+
+
+def _check(trial: Trial) -> str:
+    samples = trial.measure(steps.check_step(trial.model, trial.setup.budget)).samples
+    return f"{len({row['rung'] for row in samples})} stages agree with transformers"
+
+
+def _anchors(trial: Trial) -> str:
+    if not is_target(describe_model(trial.model)):
+        return "none are published for this model"
+    samples = trial.measure(steps.anchor_step(trial.model, trial.setup.budget)).samples
+    differing = [row["anchor"] for row in samples if not row["agrees"]]
+    return f"{len(samples) - len(differing)} of {len(samples)} agree" + "".join(f"; not {it}" for it in differing)
+
+# %% ../../../nbs/research/trial/run.ipynb #f64fab9d
+def _is_pack_of(folder: Path, source: Path, format: str) -> bool:
+    if not (folder / "config.json").exists() or recall(folder) is None:
+        return False
+    return read_lock(folder / SOURCE_LOCK_FILE) == check_identity(source) and read_manifest(folder).format == format
+
+
+def _pack(trial: Trial) -> str:
+    if (setup := trial.setup).format == "none":
+        return "none: the checkpoint runs as it is"
+    name = f"{describe_model(setup.source)['name'].rpartition('/')[2]}-{setup.format}"
+    trial.model = (setup.packs or setup.folder) / name
+    if not _is_pack_of(trial.model, setup.source, setup.format):
+        packer.pack(setup.source, trial.model, setup.format, trial.progress)
+        lock_folder(trial.model, setup.folder / f"{name}.lock", None, trial.progress)
+    return f"{name}: {_check_files(trial.model, trial.evidence, None, None, trial.progress)}"
+
+# %% ../../../nbs/research/trial/run.ipynb #f6b2bc75
+def _speeds(trial: Trial, step: Callable[..., Step]) -> str:
+    groups = summaries(trial.measure(step(*trial.timing)).samples)
+    speeds = [f"{it['runs']} {start} at {it['median']:.3g}" for start, it in groups.items() if start != "all"]
+    return ", ".join(speeds) + " tokens/s"
+
+
+def _first_token(trial: Trial) -> str:
+    if not (trial.model / "preprocessor_config.json").exists():
+        return "this model takes no images or video"
+    records = map(trial.measure, steps.media_steps(*trial.timing))
+    return ", ".join(f"{it.settings['input']} {it.samples[0]['first_token_seconds']:.3g} s" for it in records)
+
+
+def _score(trial: Trial) -> str:
+    if trial.reference is None:
+        return "not run: there is no reference"
+    found = figures(trial.measure(steps.score_step(trial.model, trial.setup.budget, trial.reference)).samples)
+    return f"{found['tokens']:,} tokens, top-1 agreement {found['top1']:.2%}"
+
+
+def _capability(trial: Trial) -> str:
+    samples = trial.measure(steps.probe_step(trial.model, trial.setup.budget, trial.setup.sizes)).samples
+    failed = [row["capability"] for row in samples if not row["passed"]]
+    return f"{len(samples) - len(failed)} of {len(samples)} pass" + f"; not {', '.join(failed)}" * bool(failed)
+
+
+STEPS: dict[str, Callable[[Trial], str]] = {
+    "verify": _verify,
+    "reference": _reference,
+    "check": _check,
+    "anchors": _anchors,
+    "pack": _pack,
+    "decode": lambda trial: _speeds(trial, steps.decode_step),
+    "sustained": lambda trial: _speeds(trial, steps.sustained_step) if trial.setup.sizes.sustained else "not run",
+    "first-token": _first_token,
+    "score": _score,
+    "capability": _capability,
+}
+
+# %% ../../../nbs/research/trial/run.ipynb #5e652246
 def _finish(trial: Trial, outcomes: list[dict[str, Any]]) -> None:
     setup, evidence, name = trial.setup, trial.evidence, describe_model(trial.model)["name"]
     mode = read_blueprint(trial.model).layout.mode
     if theirs := setup.reproduces:
         found = differences([it for it in all_evidence(evidence).values() if it.model["name"] == name], theirs.judged)
         sample = {"agrees": not found, "differences": found, "of": theirs.sha256, "machine": theirs.trial.machine}
-        save_evidence(
-            new_evidence("reproduction", "endpoint", setup.command, trial.model, [sample], mode=mode), evidence
-        )
+        record = new_evidence("reproduction", "endpoint", setup.command, trial.model, [sample], mode=mode)
+        save_evidence(record, evidence)
     record = new_evidence("trial", "endpoint", setup.command, setup.source, outcomes, mode=mode, start="mixed")
-    others = [
-        sha
-        for sha, it in all_evidence(evidence).items()
-        if (it.experiment, it.model["name"]) != ("trial", record.model["name"])
-    ]
+    replaced = ("trial", record.model["name"])
+    others = [sha for sha, it in all_evidence(evidence).items() if (it.experiment, it.model["name"]) != replaced]
     about = {"bundle": VERSION, "judged": name, "format": setup.format, "sizes": asdict(setup.sizes), "records": others}
     save_evidence(replace(record, settings=about), evidence)
     write_bundle(evidence, setup.folder / "bundle.zip")
 
-# %% ../../../nbs/research/trial/run.ipynb #e0f032ca
+# %% ../../../nbs/research/trial/run.ipynb #2a19bd22
 def _claim(folder: Path, source: Path) -> BinaryIO:
     if folder.resolve().is_relative_to(source.resolve()):
         raise RequestError(f"{folder} is inside the checkpoint, which a trial never writes to. Name another folder.")
@@ -209,9 +218,8 @@ def run_trial(setup: Setup, progress: Progress = no_progress) -> Iterator[dict[s
     """Each step's outcome as it ends. After the last, `bundle.zip` is in the trial's folder."""
     trial, outcomes = Trial(setup, progress), []
     with _claim(setup.folder, setup.source):
-        for step in STEPS:
-            outcome = "skipped" if step in setup.skip else getattr(trial, step.replace("-", "_"))()
-            outcomes.append({"step": step, "outcome": outcome})
+        for step, run in STEPS.items():
+            outcomes.append({"step": step, "outcome": "skipped" if step in setup.skip else run(trial)})
             return_freed_memory()
             yield outcomes[-1]
         _finish(trial, outcomes)

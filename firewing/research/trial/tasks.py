@@ -40,12 +40,8 @@ def question(text: str, answer: object) -> Task:
 
 # %% ../../../nbs/research/trial/tasks.ipynb #8cb165e4
 def stock(random: Random) -> Task:
-    crates, each, sold, goods = (
-        random.randint(3, 19),
-        random.randint(4, 12),
-        random.randint(2, 11),
-        random.choice(GOODS),
-    )
+    crates, each, sold = random.randint(3, 19), random.randint(4, 12), random.randint(2, 11)
+    goods = random.choice(GOODS)
     text = f"A shop has {crates} crates of {each} {goods} each, and sells {sold} {goods}. How many are left?"
     return question(text, crates * each - sold)
 
@@ -86,11 +82,8 @@ TEXT: list[Maker] = [stock, ranking, program, calendar, correction, extraction]
 
 # %% ../../../nbs/research/trial/tasks.ipynb #d28423e7
 def tool(name: str, description: str, **types: str) -> dict[str, Any]:
-    schema = {
-        "type": "object",
-        "properties": {key: {"type": kind} for key, kind in types.items()},
-        "required": [*types],
-    }
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    schema = {"type": "object", "properties": properties, "required": [*types]}
     return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
 
 
@@ -108,12 +101,8 @@ def _call(text: str, name: str, **arguments: Any) -> Task:
 
 
 def booking(random: Random) -> Task:
-    goods, count, town, insured = (
-        random.choice(GOODS),
-        random.randint(2, 900),
-        random.choice(TOWNS),
-        random.random() < 0.5,
-    )
+    goods, count, town = random.choice(GOODS), random.randint(2, 900), random.choice(TOWNS)
+    insured = random.random() < 0.5
     text = f"Book a shipment of {count} {goods} to {town}, {'with' if insured else 'without'} insurance."
     return _call(text, "book_freight", goods=goods, count=count, town=town, insured=insured)
 
@@ -126,14 +115,11 @@ def pricing(random: Random) -> Task:
 def tool_result(random: Random) -> Task:
     asked, held = {"goods": random.choice(GOODS), "town": random.choice(TOWNS)}, random.randint(20, 900)
     call = {"id": "call_1", "type": "function", "function": {"name": "count_stock", "arguments": json.dumps(asked)}}
+    result = json.dumps({"aisle": random.randint(1, 19), "held": held})
     messages = [
         user("How many {goods} are in {town}? ".format(**asked) + FIRST),
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {
-            "role": "tool",
-            "tool_call_id": "call_1",
-            "content": json.dumps({"aisle": random.randint(1, 19), "held": held}),
-        },
+        {"role": "tool", "tool_call_id": "call_1", "content": result},
     ]
     return Task(messages, str(held), options=OFFER)
 
@@ -143,16 +129,13 @@ TOOLS: list[Maker] = [booking, pricing, tool_result]
 # %% ../../../nbs/research/trial/tasks.ipynb #abfb2255
 def ledger(random: Random, lines: int, hops: int = 1) -> Task:
     crates = random.sample(range(100_000, 1_000_000), lines)
-    towns = [random.choice(TOWNS) for _ in crates]
-    text = [
-        f"Crate {n} holds {random.choice(GOODS)} and goes to {town}." for n, town in zip(crates, towns, strict=True)
-    ]
+    towns = {crate: random.choice(TOWNS) for crate in crates}
+    text = [f"Crate {crate} holds {random.choice(GOODS)} and goes to {town}." for crate, town in towns.items()]
     asked, other = random.sample(range(lines), 2)
     if hops == 2:
         text[asked] = f"Crate {crates[asked]} goes wherever crate {crates[other]} goes."
-    return question(
-        "\n".join([*text, "", f"To which town does crate {crates[asked]} go?"]), towns[[asked, other][hops - 1]]
-    )
+    text += ["", f"To which town does crate {crates[asked]} go?"]
+    return question("\n".join(text), towns[crates[other if hops == 2 else asked]])
 
 # %% ../../../nbs/research/trial/tasks.ipynb #70df9336
 WRITTEN = """Write the opening of a novel about a lighthouse keeper who has never seen a ship.
