@@ -52,7 +52,7 @@ class TokenCost:
 
 def load_of(blueprint: Blueprint, store: ExpertStore, context: int) -> TokenCost:
     needs, network = blueprint.needs, blueprint.network
-    seen = min(context, getattr(network.config, "indexer_budget", context))
+    seen = network.keys_read(context)
     values = sum(math.prod(it.shape) for path, it in needs.items() if it.kind == "matrix" and path != "lm_head.weight")
     values += sum(3 * math.prod(it.shape[1:]) for it in needs.values() if it.kind == "experts")
     queries = sum(it.shape[1] for path, it in needs.items() if path.endswith("self_attn.o_proj.weight"))

@@ -51,7 +51,7 @@ def test_version_1_scores_as_exact_and_is_kept(run, tmp_path, monkeypatch):
 
 
 def test_a_changed_model_fails(model, monkeypatch):
-    network = type(model._engine.network)
+    network = type(runtime_of(model).engine.network)
     monkeypatch.setattr(network, "enter", lambda _, embeddings: -embeddings)
     samples = score_reference(model, read_reference(FROZEN))
     failed = {each.gate for each in fidelity_verdicts(samples) if each.status == "fail"}

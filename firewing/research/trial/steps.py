@@ -25,7 +25,7 @@ from ..evidence.records import Evidence, all_evidence, new_evidence, save_eviden
 from ..gates.fidelity import limit
 from ..gates.responses import each_case, read_reference
 from ..gates.scoring import checked_case, score_case
-from ..parity.check import climb, first_difference
+from ..parity.check import check_stages, first_difference
 from ..timing.runs import Job, run_job
 from .anchors import anchor_samples
 from .drawings import drawn
@@ -137,7 +137,7 @@ def check_step(model: Path, budget: int | None) -> Step:
         first = first_difference(samples)
         return f"The first stage that differs from transformers is: {first['rung']}." if first else None
 
-    return Step("check", model, {}, lambda _: _task(climb, model, budget), kind="component", fault=fault)
+    return Step("check", model, {}, lambda _: _task(check_stages, model, budget), kind="component", fault=fault)
 
 
 def anchor_step(model: Path, budget: int | None) -> Step:
