@@ -17,15 +17,8 @@ from typing import Any
 import numpy as np
 
 from ..drafters import DraftSource
+from . import traces
 from .captures import CaptureWriter
-from firewing.api.laboratory.traces import (
-    TracedWindow,
-    append_trace,
-    check_trace,
-    read_forced_ids,
-    read_trace,
-    start_trace,
-)
 from ..options import Options
 from ...base.errors import RequestError, quoted
 from ...checkpoint.catalog import Catalog
@@ -53,7 +46,7 @@ def refuse_overwriting(files: Mapping[str, Any], checkpoints: Sequence[Catalog] 
 def forced_ids(given: Any, vocabulary: int) -> list[int]:
     """The ids of a `force_ids` option, which is a list or a file."""
     if path := _path(given):
-        return read_forced_ids(path, vocabulary)
+        return traces.read_forced_ids(path, vocabulary)
     if not isinstance(given, list | tuple | range | np.ndarray) or getattr(given, "ndim", 1) != 1 or not len(given):
         raise RequestError(f"force_ids is {quoted(given)}, but must be a file or a list of at least one token id.")
     for place, token in enumerate(given):
@@ -96,14 +89,15 @@ class Controls:
         self.ids = [] if options.force_ids is None else forced_ids(options.force_ids, vocabulary)
         if self.ids:
             options = replace(options, max_tokens=min(len(self.ids), options.max_tokens or len(self.ids)))
-        self.windows = read_trace(path, vocabulary).get(number, {}) if (path := _path(options.force_windows)) else {}
+        path = _path(options.force_windows)
+        self.windows = traces.read_trace(path, vocabulary).get(number, {}) if path else {}
         if self.ids:
-            check_trace(list(self.windows.values()), prompt, self.ids)
+            traces.check_trace(list(self.windows.values()), prompt, self.ids)
         self.options = _for_capture(options, drafter, target) if self.capture else options
         if self.capture and (self.capture.is_dir() or not os.access(self.capture.parent, os.W_OK)):
             raise RequestError(f"Cannot write {self.capture}. Name a file in a folder that can be written to.")
         if self.trace:
-            start_trace(self.trace, number)
+            traces.start_trace(self.trace, number)
         self.thinking: bool | None = None
 
     def request(self, limit: int) -> Request:
@@ -122,11 +116,11 @@ class Controls:
     @contextmanager
     def recording(self) -> Iterator[Callable[[Window], None]]:
         """A function to call with each window. The files are written however the request ends."""
-        traced, writer = list[TracedWindow](), self._capture_writer(self.capture) if self.capture else None
+        traced, writer = list[traces.TracedWindow](), self._capture_writer(self.capture) if self.capture else None
 
         def record(w: Window) -> None:
             if self.trace:
-                traced.append(TracedWindow(self.number, w.position, w.accepted, tuple(w.tokens)))
+                traced.append(traces.TracedWindow(self.number, w.position, w.accepted, tuple(w.tokens)))
             if writer and w.proposal.lattice:
                 writer.add(w.position, w.tokens, w.proposal.lattice, w.accepted, w.emitted, w.last)
             if self.options.observer:
@@ -134,7 +128,7 @@ class Controls:
 
         with ExitStack() as endings:
             if self.trace:
-                endings.callback(append_trace, self.trace, traced)
+                endings.callback(traces.append_trace, self.trace, traced)
             if writer:
                 endings.callback(writer.close)
             yield record

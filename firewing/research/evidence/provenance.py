@@ -7,6 +7,7 @@ __all__ = ['LIBRARIES', 'describe_machine', 'current_commit', 'library_versions'
 import platform
 import re
 import subprocess
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -58,10 +59,8 @@ def current_commit() -> str | None:
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in LIBRARIES:
-        try:
+        with suppress(PackageNotFoundError):
             versions[name] = version(name)
-        except PackageNotFoundError:
-            continue
     return versions
 
 # %% ../../../nbs/research/evidence/provenance.ipynb #07c3c8c7
