@@ -1,13 +1,17 @@
 """A value of the wrong shape gets a message with the file, the field, the value and what was expected."""
 
+import json
 import math
 from typing import Annotated, Literal
 
 import pytest
+from conftest import FIXTURES
 from msgspec import Meta, Struct
 
-from firewing.base.errors import CheckpointError
+from firewing.base.errors import CheckpointError, FirewingError
 from firewing.base.files import Count, Finite, as_shape
+from firewing.checkpoint.headers import read_header
+from firewing.research.diffusion.runs import read_run
 
 
 class Part(Struct, forbid_unknown_fields=True):
@@ -47,3 +51,28 @@ def test_a_fault_is_named(value, message):
     with pytest.raises(CheckpointError) as caught:
         as_shape(value, Whole, "a.json", CheckpointError, "Restore it.")
     assert str(caught.value) == f"a.json: {message}. Restore it."
+
+
+@pytest.mark.parametrize("change", [{"dtype": None}, {"shape": [True]}, {"shape": [1] * 9}, {"data_offsets": [-1, 0]}])
+def test_a_header_entry_of_the_wrong_shape_is_refused(tmp_path, change):
+    text = json.dumps({"w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]} | change}).encode()
+    (path := tmp_path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + b"\0")
+    with pytest.raises(CheckpointError, match=f"entry for 'w' is malformed: {min(change)}"):
+        read_header(path)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda run: run.pop("samples"), "samples is missing"),
+        (lambda run: run["geometry"].update(canvas=32.0), "geometry.canvas is 32.0"),
+        (lambda run: run["decoder"].update(bound=math.nan), "decoder.* must be a finite number"),
+        (lambda run: run["samples"][1].update(steps=[-1]), r"samples\[1\].steps\[0\] is -1"),
+        (lambda run: run["samples"][1].update(text="x" * 200_001), r"samples\[1\].text .* at most 200000"),
+    ],
+)
+def test_a_run_of_the_wrong_shape_is_refused(tmp_path, edit, message):
+    edit(run := json.loads((FIXTURES / "runs/v1-wide.json").read_text()))
+    (path := tmp_path / "run.json").write_text(json.dumps(run))
+    with pytest.raises(FirewingError, match=f"run.json: {message}"):
+        read_run(path)

@@ -22,7 +22,7 @@ from firewing.api.laboratory.traces import (
     start_trace,
 )
 from firewing.base.errors import FirewingError
-from firewing.decode.drafts import Lattice, walk
+from firewing.decode.drafts import Lattice, greedy_path
 from firewing.research.drafts.overlap import accept_plus_residual, context_digest, overlap_report, penalized_scores
 from firewing.research.drafts.replay import expected_length, replay_report, viterbi
 
@@ -172,7 +172,7 @@ def test_a_written_capture_keeps_every_fp32_bit(tmp_path, name):
     edges = [random.standard_normal((5 if i else 1, 5), np.float32) for i in range(3)]
     lattice = Lattice(np.arange(15).reshape(3, 5), 30 * random.standard_normal((3, 5), np.float32), edges)
     writer = CaptureWriter(tmp_path / name, [7], target_identity="t", draft_identity="d", thinking=True)
-    writer.add(1, [8, *lattice.tokens(walk(lattice.scores()))], lattice, 0, [99], last=False)
+    writer.add(1, [8, *lattice.tokens(greedy_path(lattice.scores()))], lattice, 0, [99], last=False)
     assert not list(tmp_path.iterdir())
     writer.close()
     capture = read_capture(tmp_path / name)

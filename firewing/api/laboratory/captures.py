@@ -24,7 +24,7 @@ from msgspec import Meta, Struct
 
 from ...base.errors import FirewingError, quoted
 from ...base.files import Finite, as_shape, atomic_file, parse_json
-from ...decode.drafts import Lattice, confidences, walk
+from ...decode.drafts import Lattice, confidences, greedy_path
 
 # %% ../../../nbs/api/laboratory/captures.ipynb #c4810a28
 SCHEMA = 1
@@ -84,7 +84,7 @@ def _is_gzip(path: Path) -> bool:
 def _drafted(window: Sequence[int], lattice: Lattice) -> dict[str, Any]:
     tables = lattice.scores()
     return dict(
-        proposed=[*map(int, window[1:]), *lattice.tokens(walk(tables))[len(window) - 1 :]],
+        proposed=[*map(int, window[1:]), *lattice.tokens(greedy_path(tables))[len(window) - 1 :]],
         candidates=lattice.candidates.ravel().tolist(),
         unary=_printed(lattice.unary),
         edges=[_printed(edges) for edges in lattice.edges],
@@ -216,7 +216,9 @@ def _check_cycle(cycle: Cycle) -> None:
     _require(np.diff(np.sort(cycle.lattice.candidates)).all(), "a row repeats a candidate")
     tables = cycle.lattice.scores()
     _require(all(np.isfinite(table).all() for table in tables), "a score is too large for FP32")
-    _require(cycle.lattice.tokens(walk(tables)) == proposed, "proposed is not the greedy path through the scores")
+    _require(
+        cycle.lattice.tokens(greedy_path(tables)) == proposed, "proposed is not the greedy path through the scores"
+    )
     error = np.abs(confidences(tables) - cycle.confidence).max()
     _require(error <= CONFIDENCE_TOLERANCE, f"confidence is {error:.2g} away from what the scores give")
 

@@ -16,7 +16,8 @@ import numpy as np
 
 from ...api.laboratory.captures import Capture, Cycle
 from ...base.errors import RequestError
-from ...decode.drafts import Lattice, log_softmax, walk
+from ...decode.drafts import Lattice, greedy_path
+from ...decode.sampling import log_softmax
 
 Tables = Sequence[np.ndarray]
 
@@ -26,7 +27,7 @@ def _look_ahead(tables: Tables, value: Callable[[np.ndarray, np.ndarray], np.nda
     for table in reversed(tables):
         values.insert(0, value(log_softmax(table), future))
         future = values[0].max(axis=1)
-    return walk(values)
+    return greedy_path(values)
 
 
 def expected_length(tables: Tables) -> list[int]:
@@ -39,7 +40,7 @@ def viterbi(tables: Tables) -> list[int]:
     return _look_ahead(tables, np.add)
 
 
-POLICIES: dict[str, Callable[[Tables], list[int]]] = dict(greedy=walk, expected_length=expected_length, viterbi=viterbi)
+POLICIES = dict(greedy=greedy_path, expected_length=expected_length, viterbi=viterbi)
 
 # %% ../../../nbs/research/drafts/replay.ipynb #696a60cc
 def _tokens_gained(right: np.ndarray) -> int:
@@ -145,7 +146,7 @@ def edge_scale_replay(capture: Capture, scales: Sequence[float]) -> dict[str, An
     check_scales(scales)
     complete, rows = complete_cycles(capture), []
     for scale in scales:
-        paths = [(cycle, truth, walk(cycle.lattice.scores(scale))) for cycle, truth in complete]
+        paths = [(cycle, truth, greedy_path(cycle.lattice.scores(scale))) for cycle, truth in complete]
         tokens = _mean([path_tokens(cycle.lattice, path, truth) for cycle, truth, path in paths])
         changed = sum(cycle.lattice.tokens(path) != cycle.proposed for cycle, _, path in paths)
         rows.append(dict(edge_scale=scale, mean_tokens_at_original_starts=tokens, changed_path_cycles=changed))
