@@ -1,4 +1,7 @@
-"""Each instruction set against float64 NumPy on any shape, and the rule that a row depends on itself alone."""
+"""Each instruction set against float64 NumPy on any shape, and the rule that a row depends on itself alone.
+
+Products with weights are held to each weight form in `tests/storage/test_forms.py`.
+"""
 
 import copy
 import os
@@ -16,10 +19,11 @@ from firewing.base.host import ON_MAC, core_count
 from firewing.models.state import PositionRows
 from firewing.ops.attention import listed_attention, select_keys, span_attention
 from firewing.ops.backend import ROUNDING, extension, forms, using
-from firewing.ops.matrix import linear, matrix_of, matrix_rows
-from firewing.ops.mixture import Bank, Expert, expert_mlp, route
+from firewing.ops.matrix import linear, matrix_rows
+from firewing.ops.mixture import expert_mlp, route
 from firewing.ops.recurrent import causal_conv, gated_delta
 from firewing.ops.rowwise import activate, rms_norm
+from firewing.ops.weights import Bank, Expert, matrix_of
 
 every_form = pytest.mark.parametrize("form", forms())
 tuned_forms = pytest.mark.parametrize("form", forms()[:-1])
@@ -30,10 +34,8 @@ def normal(random, *shape):
     return random.standard_normal(shape).astype(np.float32)
 
 
-def weights(random, rows, cols, dtype):
-    """A matrix, and its exact values."""
-    values = mx.array(normal(random, rows, cols) / np.sqrt(cols, dtype=np.float32)).astype(dtype)
-    return matrix_of(values), np.array(values.astype(mx.float32), np.float64)
+def weights(random, rows, cols):
+    return matrix_of(mx.array(normal(random, rows, cols) / np.sqrt(cols, dtype=np.float32)).astype(mx.bfloat16))
 
 
 def assert_close(ours, expected):
@@ -133,7 +135,7 @@ def test_activations_at_their_extremes(form):
 @pytest.mark.parametrize("rows, cols", [(3, 17), (130, 1024), (777, 333)])
 def test_a_row_does_not_depend_on_its_batch_or_on_threads(form, rows, cols):
     random = np.random.default_rng(rows)
-    matrix, down = (weights(random, *shape, mx.bfloat16)[0] for shape in ((rows, cols), (cols, rows)))
+    matrix, down = (weights(random, *shape) for shape in ((rows, cols), (cols, rows)))
     bank, x = Bank([Expert(matrix, matrix, down)] * 2), mx.array(normal(random, 400, cols))
     keys = mx.array(normal(random, 1, 400, cols))
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import firewing
-from firewing.ops.matrix import matrix_of
-from firewing.ops.mixture import Expert
+from firewing.api.model import runtime_of
+from firewing.ops.weights import Expert, matrix_of
 from firewing.research.caching.traces import intercepted
 from firewing.research.parity.reference import Golden
 from firewing.research.quantization.rounding import error_aware_matrix, feedback, values_of
@@ -58,8 +58,8 @@ def test_the_first_rounder_serves_the_best_ranks(name):
         return experts(x, indices, weights * (2 * mx.arange(indices.shape[1]) < indices.shape[1]))
 
     with firewing.load(small.folder) as model:
-        with intercepted(model._engine, best_half):
+        with intercepted(runtime_of(model).engine, best_half):
             expected = model.logits(small.ids[:12])
-        with changed_experts(model._engine, [scaled(1), scaled(0)]):
+        with changed_experts(runtime_of(model).engine, [scaled(1), scaled(0)]):
             assert np.allclose(model.logits(small.ids[:12]), expected, atol=1e-4)
         assert not np.allclose(model.logits(small.ids[:12]), expected, atol=1e-3)

@@ -49,7 +49,7 @@ def _frontier(scores: Scores, speeds: Mapping[str, float], title: str, axis: str
         rows.append(row | dict(zip(("low", "high"), score["top1_interval"], strict=True)))
     x = alt.X("speed:Q", title=axis).scale(type="log", nice=False, padding=40).axis(grid=False)
     y = alt.Y("top1:Q", title="top-1 agreement on Granite").scale(zero=False, nice=False, padding=74 if turned else 28)
-    y = y.axis(format=".0%", grid=False, labelOverlap=False, values=[percent / 100 for percent in range(0, 101, 2)])
+    y = y.axis(format=".0%", grid=False, tickCount=60, values=[percent / 100 for percent in range(0, 101, 2)])
     base = chart_of(rows, title, 480, 280).encode(x=x, color=alt.Color("mode:N", title=None))
     bars = base.mark_rule().encode(y="low:Q", y2="high:Q")
     return base.mark_circle(size=60).encode(y=y) + bars + _names(base, turned) + _gate(y=limit("top1"))

@@ -12,7 +12,8 @@ import mlx.core as mx
 import numpy as np
 
 from ...loading.engine import Engine
-from ...ops.mixture import Bank, every_pair, expert_mlp, mix
+from ...ops.mixture import every_pair, expert_mlp, mix
+from ...ops.weights import Bank
 from ..caching.traces import intercepted
 from ..evidence.records import read_evidence
 from ..gates.fidelity import FAIL, fidelity_verdicts, figures
