@@ -13,17 +13,17 @@ import typer
 from ..base.errors import CheckpointError, RequestError, quoted
 from ..base.sizes import format_size
 from ..checkpoint.catalog import read_catalog
-from ..checkpoint.census import Census, take_census
 from ..checkpoint.lock import Lock
 from ..checkpoint.manifest import is_pack
 from ..checkpoint.sources import is_absent_target, locate
 from ..checkpoint.verification import lock_folder, verify_folder
 from .terminal import Json, Norms, harmless, print_json, print_result, progress_bar
 from ..loading import packer
-from ..loading.gemma_layout import gemma_twin_config
+from ..loading.census import Census, take_census
 from ..loading.packed import open_layout
-from ..loading.target import TEXT, target_catalog
-from ..loading.twins import real_width_config, sparse_config, write_twin
+from ..loading.target import target_catalog
+from ..loading.twins import twin_config, write_twin
+from ..models.families import TARGET
 
 # %% ../../nbs/cli/checkpoints.ipynb #2974a2e9
 def census_table(found: Census) -> str:
@@ -117,13 +117,12 @@ def twin(
     """Write a checkpoint with the target's shapes and made-up weights."""
     if layers is None and (experts or vocabulary):
         raise RequestError("The sparse twin has the target's exact shape. Add --layers for a real-width twin.")
-    sizes = {"num_experts": experts or TEXT["num_experts"], "vocab_size": vocabulary or TEXT["vocab_size"]}
-    config = real_width_config(layers, seed, mtp_num_hidden_layers=int(mtp), **sizes) if layers else sparse_config(seed)
-    if diffusion_gemma:
-        if mtp:
-            raise RequestError("DiffusionGemma has no draft head. Leave out --mtp.")
-        given = {"num_experts": experts, "vocab_size": vocabulary}
-        config = gemma_twin_config(layers, seed, **{name: size for name, size in given.items() if size})
+    if diffusion_gemma and mtp:
+        raise RequestError("DiffusionGemma has no draft head. Leave out --mtp.")
+    changes = {name: size for name, size in {"num_experts": experts, "vocab_size": vocabulary}.items() if size}
+    if layers and not diffusion_gemma:
+        changes["mtp_num_hidden_layers"] = int(mtp)
+    config = twin_config("diffusion_gemma" if diffusion_gemma else TARGET, layers, seed, **changes)
     with progress_bar() as progress:
         written = write_twin(out := out.expanduser().resolve(), config, progress)
     tensors, kind = read_catalog(out).tensors.values(), "real-width" if layers else "sparse"

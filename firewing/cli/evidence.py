@@ -22,23 +22,12 @@ from ..base.errors import FirewingError, RequestError
 from ..base.host import Progress, peak_footprint
 from ..base.sizes import format_size, parse_size
 from ..checkpoint.sources import locate
-from firewing.cli.terminal import (
-    Json,
-    Memory,
-    ModelName,
-    Save,
-    budget_of,
-    print_json,
-    print_result,
-    progress_bar,
-    write,
-)
+from .terminal import Json, Memory, ModelName, Save, budget_of, print_json, progress_bar, write
 from ..research.evidence.provenance import describe_model
 from ..research.evidence.records import EvidenceError, all_evidence, new_evidence, save_evidence
 from ..research.evidence.reports import command_line, text_table
 from ..research.gates.fidelity import fidelity_verdicts, figures, slice_figures
 from ..research.gates.responses import ScoreError, read_reference, read_requests, write_reference
-from ..research.gates.scoring import score_reference
 from ..research.gates.verdicts import gate_table
 from ..research.timing.bench import decay, run_bench, summaries
 from ..research.timing.runs import Job, Policy
@@ -54,11 +43,11 @@ def check(
     json: Json = False,
 ) -> None:
     """Compare each component with transformers, on the model's own weights."""
-    from firewing.research.parity.check import climb, first_difference, stage_table, tolerance
+    from firewing.research.parity.check import check_stages, first_difference, stage_table, tolerance
 
     budget = budget_of(memory)
     with progress_bar() as progress:
-        samples = climb(unloaded := UnloadedModel(model, progress), budget, layer or (), progress)
+        samples = check_stages(unloaded := UnloadedModel(model, progress), budget, layer or (), progress)
     first, stages, name = first_difference(samples), stage_table(samples), describe_model(unloaded.folder)["name"]
     place = f", in layer {first['layer']}" if first and first["layer"] is not None else ""
     failure = f"The first rung that differs is: {first['rung']}{place}." if first else None
@@ -159,6 +148,8 @@ def score(
     json: Json = False,
 ) -> None:
     """Measure how far a model's distribution is from a frozen reference's."""
+    from firewing.research.gates.scoring import score_reference
+
     budget = budget_of(memory)
     if (source or resume) and not record:
         raise ScoreError("--source and --resume are for a recording. Give the requests with --record.")
@@ -166,7 +157,7 @@ def score(
         if (reference.exists() and not resume) or not reference.parent.is_dir():
             raise ScoreError(f"{reference} already exists, or its folder does not. Name a new file, or add --resume.")
         made = _record_from(source or "firewing", reference, read_requests(record)[:cases], model, budget, max_tokens)
-        return print_result(json, made, f"Recorded {made['cases']} cases in {reference}")
+        return print_json(made) if json else write(f"Recorded {made['cases']} cases in {reference}\n")
     frozen = read_reference(reference, cases)
     with progress_bar() as progress, Model(unloaded := UnloadedModel(model, progress), budget) as loaded:
         samples, mode = score_reference(loaded, frozen, progress), loaded.mode

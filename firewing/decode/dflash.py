@@ -31,9 +31,9 @@ class DFlashDrafter(NetworkDrafter):
     name = "dflash"
 
     def __init__(self, network: DFlash, target: Decoder) -> None:
+        super().__init__(min(network.config.block_size, MAX_ROWS) - 1)
         self.network, self.target, self.taps = network, target, network.config.target_layer_ids
         self.contexts, self.position = network.new_contexts(), 0
-        super().__init__(min(network.config.block_size, MAX_ROWS) - 1)
 
     def _catch_up(self) -> None:
         joined, self.waiting = mx.concatenate(self.waiting or [mx.zeros(0)]), []

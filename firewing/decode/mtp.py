@@ -14,7 +14,7 @@ from .drafts import MAX_ROWS, Proposal, draft_from
 from .marks import Held
 from .sampling import Sampling, finite
 from .width import NetworkDrafter
-from ..models.decoder import BLOCK_ROWS, Advance, BeforeExperts, Decoder, next_blocks
+from ..models.decoder import BLOCK_ROWS, Advance, Decoder
 from ..models.qwen.mtp import MtpHead
 from ..models.state import State, arrays_of
 
@@ -23,14 +23,8 @@ class MtpDrafter(NetworkDrafter):
     name = "mtp"
 
     def __init__(self, head: MtpHead, target: Decoder, norm: str = "stream") -> None:
-        self.head, self.layer, self.target, self.norm = head, head.layers[0], target, norm
-        self.state = State([self.layer.new_memories()])
         super().__init__(MAX_ROWS - 1)
-
-    def _attend(self, streams: mx.array, ids: Sequence[int], tentative: bool = False) -> BeforeExperts:
-        (rows,) = next_blocks(self.state, ids, self.target.rotary, None, tentative)
-        fused = self.head.fuse(streams, self.target.embed(rows.ids), self.norm)
-        return self.layer.attend(fused, rows, self.state.layers[0])
+        self.head, self.target, self.norm, self.state = head, target, norm, head.new_state()
 
     def _take_waiting(self) -> mx.array:
         streams, self.waiting = self.waiting[0] if len(self.waiting) == 1 else mx.concatenate(self.waiting), []
@@ -46,16 +40,16 @@ class MtpDrafter(NetworkDrafter):
             self.state.reserve(len(text))
             for first in range(0, len(streams) - 1, BLOCK_ROWS):
                 block = streams[first : min(first + BLOCK_ROWS, len(streams) - 1)]
-                self._attend(block, self._following(text, len(block)))
+                self.head.read(self.target, self.state, block, self._following(text, len(block)), self.norm)
                 mx.eval(arrays_of(self.state.layers[0]))
             self.waiting = [streams[-1:] * 1]  # a copy, so that the pass itself can be freed
             mx.eval(self.waiting)
 
     def step(self, streams: mx.array, ids: Sequence[int], tentative: bool) -> tuple[mx.array, np.ndarray]:
         """Run some rows. Returns the last one's streams, and its logits."""
-        last = BeforeExperts(*(part[-1:] for part in self._attend(streams, ids, tentative)))  # type: ignore[index]
-        streams = self.layer.finish(last, self.layer.experts(last.x, *self.layer.route(last.x)))
-        return streams, finite(self.target.lm_head(self.head.hyper_connection_mixer(streams)))[0]
+        read = self.head.read(self.target, self.state, streams, ids, self.norm, tentative)
+        streams, logits = self.head.predict(self.target, read)
+        return streams, finite(logits)[0]
 
     def chances(self, text: Sequence[int]) -> list[float]:
         return self.rates.chances() if self.waiting else []

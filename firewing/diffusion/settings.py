@@ -12,7 +12,7 @@ import numpy as np
 
 from ..base.errors import RequestError, quoted
 from ..decode.sampling import check_number
-from ..models.gemma.config import MAX_CANVAS
+from ..models.config import MAX_CANVAS
 
 # %% ../../nbs/diffusion/settings.ipynb #c1ea5e5c
 POLICIES = ("multinomial", "argmax", "confidence")

@@ -176,7 +176,8 @@ def fit_of_answers(certain):
             if p
         }
     requests = (loop.Request([0], 4, sampling, seed=seed, draft_tokens=2) for seed in range(runs))
-    seen = Counter(tuple(loop.decode(Chain(), request, drafter=Guesser(certain))) for request in requests)
+    answers = (loop.windows(Chain(), request, Guesser(certain)) for request in requests)
+    seen = Counter(tuple(token for window in answer for token in window.emitted) for answer in answers)
     assert set(seen) <= set(exact)
     common = [answer for answer in exact if runs * exact[answer] >= 5]
     counts, expected = [seen[answer] for answer in common], [runs * exact[answer] for answer in common]
