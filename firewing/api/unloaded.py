@@ -35,6 +35,11 @@ class Checked(NamedTuple):
     media: MediaInput | None
 
 
+def _is_thinking(prompter: Prompter, ids: list[int]) -> bool | None:
+    """Whether a prompt ends inside a thinking block; None if there is no tokenizer to tell."""
+    return prompter.tokenizer.decode(ids[-16:], True).rstrip().endswith("<think>") if prompter.tokenizer else None
+
+
 def describe_context(prompt: int, answer: int) -> str:
     return f"a prompt of {prompt:,} tokens" + (f" with up to {answer:,} more" if answer > 1 else "")
 
@@ -74,7 +79,7 @@ class UnloadedModel:
         if chosen.stop and self.prompter.tokenizer is None:
             raise RequestError("Stop strings need a tokenizer, and this checkpoint has no tokenizer.json.")
         if self.diffusion:
-            return self._for_canvases(prompt, chosen, settings_for(self.diffusion, options))
+            return _for_canvases(self, prompt, chosen, settings_for(self.diffusion, options))
         if chosen.diffusion:
             raise RequestError(f"{min(chosen.diffusion)} is for diffusion models, and this one would ignore it.")
         ids = self.prompter.ids(prompt, **self.turns.variables(chosen))
@@ -84,30 +89,9 @@ class UnloadedModel:
         sources = self._draft_sources[chosen.draft]
         controls = Controls(chosen, list(ids), number, self.blueprint, sources[0])
         if chosen.capture:
-            controls.thinking = self._thinking(ids)
+            controls.thinking = _is_thinking(self.prompter, ids)
         self.check_length(len(ids), controls.options.max_tokens or 1)
         return Checked(ids, controls, sources, turn, self.media_input(ids))
-
-    def _for_canvases(self, prompt: Prompt, options: Options, settings: Settings) -> CanvasRequest:
-        if not (isinstance(prompt, str) or is_conversation(prompt)):
-            if "template" in options.diffusion or options.thinking is not None or options.reasoning_effort:
-                raise RequestError("Token ids are used as they are, so template and thinking would be ignored.")
-            ids, shape, settings = self.prompter.ids(prompt), Shape(), replace(settings, template=False)
-        elif settings.template:
-            ids = self.prompter.ids(prompt, **self.turns.variables(options))
-            shape = self.turns.turn(prompt, ids, options).shape
-        else:
-            ids, shape = self.prompter.bare_ids(prompt), Shape(thought=self.turns.thought)
-        request = CanvasRequest(ids, settings, options, shape)
-        self.check_length(len(ids), request.context(options.max_tokens or 1) - len(ids))
-        if options.trace:
-            checked_trace(options.trace)
-        return request
-
-    def _thinking(self, ids: list[int]) -> bool | None:
-        """Whether a prompt ends inside a thinking block; None if there is no tokenizer to tell."""
-        tokenizer = self.prompter.tokenizer
-        return tokenizer.decode(ids[-16:], True).rstrip().endswith("<think>") if tokenizer else None
 
     def require_token_by_token(self, what: str) -> None:
         if self.diffusion:
@@ -120,3 +104,20 @@ class UnloadedModel:
                 f"The context is too long for this model: {describe_context(prompt, answer)}, and it holds "
                 f"{longest:,} tokens in all. Shorten the prompt or lower max_tokens."
             )
+
+# %% ../../nbs/api/unloaded.ipynb #da6ba7c4
+def _for_canvases(model: UnloadedModel, prompt: Prompt, options: Options, settings: Settings) -> CanvasRequest:
+    if not (isinstance(prompt, str) or is_conversation(prompt)):
+        if "template" in options.diffusion or options.thinking is not None or options.reasoning_effort:
+            raise RequestError("Token ids are used as they are, so template and thinking would be ignored.")
+        ids, shape, settings = model.prompter.ids(prompt), Shape(), replace(settings, template=False)
+    elif settings.template:
+        ids = model.prompter.ids(prompt, **model.turns.variables(options))
+        shape = model.turns.turn(prompt, ids, options).shape
+    else:
+        ids, shape = model.prompter.bare_ids(prompt), Shape(thought=model.turns.thought)
+    request = CanvasRequest(ids, settings, options, shape)
+    model.check_length(len(ids), request.context(options.max_tokens or 1) - len(ids))
+    if options.trace:
+        checked_trace(options.trace)
+    return request

@@ -24,7 +24,8 @@ from .packed import open_layout
 from ..models.decoder import Decoder
 from ..models.families import family_of
 from ..models.parts import Need, needs
-from ..ops.matrix import Matrix, matrix_of, matrix_rows
+from ..ops.matrix import matrix_rows
+from ..ops.weights import Matrix, matrix_of
 from ..storage.cache import ExpertCache, ExpertStore
 from ..storage.experts import StreamedExperts
 from ..storage.reader import Slot
@@ -38,7 +39,6 @@ def build_network(config: Mapping[str, Any]) -> Decoder:
 
 # %% ../../nbs/loading/blueprint.ipynb #e62b4499
 def stored_shape(need: Need) -> tuple[int, ...]:
-    """The shape that a dense need has in a checkpoint."""
     return need.stored_shape
 
 
@@ -59,6 +59,10 @@ def _usable(matrix: Matrix, need: Need, norms: str) -> Matrix | mx.array:
 MAX_DENSE_BYTES = 2**31 - 2**20  # an MLX array has at most 2³¹ - 1 elements along an axis
 
 
+def _in_layer_order(entry: tuple[Any, ...]) -> list[str]:
+    return [part.zfill(8) if part.isdigit() else part for part in entry[0].split(".")]
+
+
 def place_of(layout: Layout, path: str, need: Need) -> Any:
     if need.kind == "experts":
         return layout.experts(path, *need.shape[:3])
@@ -76,10 +80,6 @@ def place_of(layout: Layout, path: str, need: Need) -> Any:
     return record
 
 # %% ../../nbs/loading/blueprint.ipynb #241fbe01
-def _in_layer_order(entry: tuple[Any, ...]) -> list[str]:
-    return [part.zfill(8) if part.isdigit() else part for part in entry[0].split(".")]
-
-
 class Blueprint:
     """A model and the place of each of its weights, checked but not read."""
 

@@ -14,9 +14,10 @@ import mlx.nn as nn
 import numpy as np
 
 from .state import Window
-from ..ops.matrix import Matrix, linear, linears
+from ..ops.matrix import linear, linears
 from ..ops.recurrent import causal_conv
 from ..ops.rowwise import activate, rms_norm
+from ..ops.weights import Matrix
 
 # %% ../../nbs/models/parts.ipynb #1fc63d82
 Kind = Literal["matrix", "router", "vector", "gain", "taps", "integers", "table", "experts"]

@@ -17,11 +17,12 @@ from ..decoder import Decoder, WorkingBytes
 from .config import DFlashConfig, dflash_config
 from ..parts import MLP, Linear, Norm, Table, need
 from ..rotary import Rotary, rope_settings
-from ..state import GROWTH, PositionRows, capacity_for
+from ..state import GROWTH, Held, LayerState, PositionRows, capacity_for
 from ...ops.attention import span_attention
-from ...ops.matrix import Matrix, matrix_rows
+from ...ops.matrix import matrix_rows
 from ...ops.mixture import middle_mean
 from ...ops.rowwise import rope
+from ...ops.weights import Matrix
 
 # %% ../../../nbs/models/dflash/model.ipynb #65bc7e79
 class Context:
@@ -37,6 +38,18 @@ class Context:
             self.start += stale
         place, room = first - self.start, capacity_for(first - self.start + len(keys))
         return [log.write(place, new, room) for log, new in zip(self.logs, (keys, values), strict=True)]
+
+    def remembered(self) -> LayerState:
+        """A sliding window forgets, so it cannot go back to an earlier position and is held whole."""
+        if self.window:
+            return {"window": Held([log.buffer for log in self.logs], self.start)}
+        return dict(zip(("keys", "values"), self.logs, strict=True))
+
+    def recall(self, state: LayerState) -> None:
+        if window := state.get("window"):
+            self.start, (self.logs[0].buffer, self.logs[1].buffer) = window.number, window.arrays()
+        else:
+            self.logs = state["keys"], state["values"]
 
 # %% ../../../nbs/models/dflash/model.ipynb #62ef5f37
 Angles = tuple[mx.array, mx.array]

@@ -16,9 +16,10 @@ from .attention import KEY_BLOCK, Canvas, GemmaAttention, positions_from, unit_n
 from .config import FULL, SLIDING, GemmaConfig, gemma_config, gemma_rotary
 from ..parts import MLP, Experts, Linear, Need, Norm, need
 from ..state import LayerState, Rows, State
-from ...ops.matrix import PLAIN_TYPES, combine_rows
+from ...ops.matrix import combine_rows
 from ...ops.mixture import route
 from ...ops.rowwise import activate
+from ...ops.weights import PLAIN_TYPES
 
 # %% ../../../nbs/models/gemma/model.ipynb #8109c289
 GELU = "gelu_tanh"

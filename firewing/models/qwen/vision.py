@@ -17,8 +17,9 @@ import numpy as np
 from ..config import read_config, require, require_settings
 from ..parts import Linear, need
 from ...ops.attention import span_attention
-from ...ops.matrix import Matrix, linear, matrix_rows
+from ...ops.matrix import linear, matrix_rows
 from ...ops.rowwise import activate, rms_norm, rope
+from ...ops.weights import Matrix
 
 # %% ../../../nbs/models/qwen/vision.ipynb #01795e39
 @dataclass(frozen=True)

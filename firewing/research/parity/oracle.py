@@ -13,7 +13,8 @@ import mlx.core as mx
 import numpy as np
 
 from ...loading.blueprint import Blueprint
-from ...ops.matrix import Matrix, matrix_rows
+from ...ops.matrix import matrix_rows
+from ...ops.weights import Matrix
 from .reference import earliest_ties
 from ...storage.cache import ExpertCache
 from ...storage.policy import LEAST_SLOTS

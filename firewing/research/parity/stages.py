@@ -14,10 +14,11 @@ import mlx.core as mx
 import numpy as np
 
 from ...chat.prompts import Prompter
-from ...loading.layout import FLOAT_FORMATS, Layout
+from ...loading.layout import Layout
 from ...models.decoder import BeforeExperts, next_blocks, run_layer
 from ...models.state import LayerState, Rows
 from .oracle import Oracle, Weights
+from ...storage.forms.form import FLOAT_FORMATS
 
 Pairs = Iterator[tuple[Any, Any]]  # ours, then the reference's
 
