@@ -16,6 +16,7 @@ from . import errors
 
 # %% ../../nbs/base/moved.ipynb #b5246767
 MOVED = {
+    "checkpoint.census": "loading.census",
     "research.ablations": "research.caching.ablations",
     "research.charts": "research.evidence.charts",
     "research.diaries": "research.miniatures.drafting_task",

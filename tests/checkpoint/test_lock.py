@@ -166,7 +166,7 @@ def test_hostile_headers_are_neither_counted_nor_locked(copy_of, tmp_path, cause
 
 @pytest.fixture
 def hub(tmp_path):
-    """A Hub on this machine that serves one fixture. `served` may be made to differ from what it promises."""
+    """A Hub on this machine that serves one fixture. `served` may be made to differ from what it publishes."""
     files = {path.name: path.read_bytes() for path in (FIXTURES / "granite-small").iterdir()}
     hashes = {name: hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest() for name, data in files.items()}
     hashes["model.safetensors"] = hashlib.sha256(files["model.safetensors"]).hexdigest()

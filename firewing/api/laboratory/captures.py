@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -92,6 +92,16 @@ def _drafted(window: Sequence[int], lattice: Lattice) -> dict[str, Any]:
     )
 
 # %% ../../../nbs/api/laboratory/captures.ipynb #06617277
+def _write(path: Path, metadata: dict[str, Any], cycles: IO[bytes], count: int) -> None:
+    cycles.seek(0)
+    with atomic_file(path) as raw:
+        packed: Any = gzip.GzipFile("", "wb", fileobj=raw, mtime=0) if _is_gzip(path) else nullcontext(raw)
+        with packed as file:
+            file.write(_line(metadata))
+            shutil.copyfileobj(cycles, file)
+            file.write(_line(dict(kind="end", records=count)))
+
+# %% ../../../nbs/api/laboratory/captures.ipynb #e95ce6e8
 class CaptureWriter:
     """Records the cycles of one greedy request. `close` writes the file, whole or not at all."""
 
@@ -145,13 +155,7 @@ class CaptureWriter:
             metadata = dict(kind="metadata", schema=SCHEMA, width=1, positions=self.shape[0], candidates=self.shape[1])
             metadata |= dict(sampling=False, verify_rows="all" if self.all_rows else "varied") | self.provenance
             self.digest.update(_line(metadata, sort_keys=True))
-            self.waiting.seek(0)
-            with atomic_file(self.path) as raw:
-                packed: Any = gzip.GzipFile("", "wb", fileobj=raw, mtime=0) if _is_gzip(self.path) else nullcontext(raw)
-                with packed as file:
-                    file.write(_line(metadata | dict(checksum_sha256=self.digest.hexdigest())))
-                    shutil.copyfileobj(self.waiting, file)
-                    file.write(_line(dict(kind="end", records=self.count)))
+            _write(self.path, metadata | dict(checksum_sha256=self.digest.hexdigest()), self.waiting, self.count)
 
 # %% ../../../nbs/api/laboratory/captures.ipynb #e205a082
 class _Fault(Exception):
