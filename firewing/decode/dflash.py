@@ -10,12 +10,11 @@ import mlx.core as mx
 import numpy as np
 
 from .drafts import MAX_ROWS, Lattice, Proposal, draft_from
-from .marks import Held
 from .sampling import Sampling, best_tokens, finite
 from .width import NetworkDrafter
 from ..models.decoder import BLOCK_ROWS, Advance, Decoder
 from ..models.dflash.model import DFlash
-from ..models.state import LayerState, State
+from ..models.state import Held, State
 
 # %% ../../nbs/decode/dflash.ipynb #61ee013c
 def path_in(lattice: Lattice, count: int, vocabulary: int, temperature: float, random: np.random.Generator) -> Proposal:
@@ -66,19 +65,11 @@ class DFlashDrafter(NetworkDrafter):
         return Proposal([draft_from(row, sampling, random, odds) for row in logits[:count]], odds)
 
     def remembered(self) -> State:
-        layers: list[LayerState] = [  # a sliding window forgets, so one cannot go back in it
-            {"window": Held([rows.buffer for rows in context.logs], context.start)}
-            if context.window
-            else dict(zip(("keys", "values"), context.logs, strict=True))
-            for context in self.contexts
-        ]
+        layers = [context.remembered() for context in self.contexts]
         return State([*layers, {"waiting": Held(self.waiting, self.position)}])
 
     def recall(self, state: State) -> None:
         waiting = state.layers.pop()["waiting"]
         self.waiting, self.position = waiting.arrays(), waiting.number
         for context, layer in zip(self.contexts, state.layers, strict=True):
-            if window := layer.get("window"):
-                context.start, (context.logs[0].buffer, context.logs[1].buffer) = window.number, window.arrays()
-            else:
-                context.logs = layer["keys"], layer["values"]
+            context.recall(layer)

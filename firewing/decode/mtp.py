@@ -11,12 +11,11 @@ import mlx.core as mx
 import numpy as np
 
 from .drafts import MAX_ROWS, Proposal, draft_from
-from .marks import Held
 from .sampling import Sampling, finite
 from .width import NetworkDrafter
 from ..models.decoder import BLOCK_ROWS, Advance, Decoder
 from ..models.qwen.mtp import MtpHead
-from ..models.state import State, arrays_of
+from ..models.state import Held, State, arrays_of
 
 # %% ../../nbs/decode/mtp.ipynb #9a014ccb
 class MtpDrafter(NetworkDrafter):

@@ -19,7 +19,7 @@ from firewing.decode import drafts, loop
 from firewing.decode.drafts import Proposal
 from firewing.decode.lookup import LONGEST_MATCH, Matches
 from firewing.decode.sampling import Sampling, distribution, draw, penalized
-from firewing.loading.blueprint import build_network, read_blueprint, stored_shape
+from firewing.loading.blueprint import build_network, read_blueprint
 from firewing.loading.engine import Drafting, Engine
 from firewing.loading.ledger import PassDemand
 from firewing.models.dflash.model import DFlash
@@ -288,7 +288,7 @@ def test_the_targets_head_has_the_published_tensors(qwen_files):
     rows = [line.split("\t") for line in (qwen_files / "tensors.tsv").read_text().splitlines()]
     published = {row[0]: row[2] for row in rows if row[0].startswith("mtp.") and ".experts." not in row[0]}
     head = Mtp(build_network(json.loads((qwen_files / "config.json").read_text())))
-    ours = {path: ",".join(map(str, stored_shape(need))) for path, _, _, need in needs(head) if need.kind != "experts"}
+    ours = {path: ",".join(map(str, need.stored_shape)) for path, _, _, need in needs(head) if need.kind != "experts"}
     assert ours == published
 
 
