@@ -24,5 +24,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: ./test tests/ops/test_metal.py tests/checkpoint/test_lock.py tests/planning/test_plan.py tests/api/test_bad_input.py
+      - run: ./test tests/ops/test_metal.py tests/storage/test_forms.py tests/checkpoint/test_lock.py tests/planning/test_plan.py tests/api/test_bad_input.py
       - run: .venv/bin/firewing generate "Explain how an SSD works." --memory 1GB --max-tokens 32

@@ -21,7 +21,7 @@ from ..base.sizes import parse_size
 from ..chat.prompts import Prompt, checked_ids
 from ..checkpoint.sources import Source
 from ..decode.sampling import check_number
-from ..models.gemma.config import MAX_CANVAS
+from ..models.config import MAX_CANVAS
 
 # %% ../../nbs/api/model.ipynb #c81ae970
 class Model:

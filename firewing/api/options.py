@@ -18,7 +18,7 @@ from ..chat.tools import checked_choice, checked_format, checked_tools
 from ..decode.drafts import MAX_ROWS
 from ..decode.sampling import Sampling, check_number, default_sampling
 from ..diffusion.settings import SETTING_NAMES
-from ..models.qwen.mtp import MTP_NORMS
+from ..models.family import MTP_NORMS
 
 # %% ../../nbs/api/options.ipynb #86e1fd28
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1000

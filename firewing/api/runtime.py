@@ -168,7 +168,7 @@ def logit_rows(
     ids, network = [*prompt, *more], runtime.engine.network
     step = max(1, most // network.vocab_size)
     extra = held + 16 * min(step, len(ids)) * network.vocab_size
-    runtime.admit(len(ids), 0, extra, runtime.unloaded.viewing(prompt, len(ids)))
+    runtime.admit(len(ids), 0, extra, runtime.unloaded.media_input(prompt, len(ids)))
 
     def rows() -> Iterator[np.ndarray]:
         done = 0

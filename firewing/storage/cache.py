@@ -29,7 +29,6 @@ class ExpertStore:
     experts: int
     top: int
     slot_bytes: int
-    compressed_bytes: int = 0  # the largest record, where records are compressed
 
 
 @dataclass
