@@ -29,8 +29,6 @@ class Model:
 
     def __init__(self, unloaded: UnloadedModel, memory: int | None, progress: Progress = no_progress) -> None:
         self._runtime = Runtime(unloaded, memory, progress)
-        self._engine, self._prepared, self._prefixes = self._runtime.engine, unloaded, self._runtime.prefixes  # SHIM
-        self._drafters = self._runtime.drafters  # SHIM
 
     @property
     def mode(self) -> str:

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import firewing
+from firewing.api.model import runtime_of
 from firewing.base.sizes import parse_size
 from firewing.loading.blueprint import read_blueprint
 from firewing.ops.backend import cpu_kernels
@@ -26,8 +27,8 @@ on_the_cpu = pytest.mark.skipif(not cpu_kernels(), reason="bit-identity is promi
 def with_slots(folder, slots):
     """A model whose cache starts empty and holds this many experts."""
     model = firewing.load(folder)
-    model._engine.cache.resize(0)
-    model._engine.slot_limit = slots
+    runtime_of(model).engine.cache.resize(0)
+    runtime_of(model).engine.slot_limit = slots
     return model
 
 
@@ -48,7 +49,7 @@ def test_every_cache_size_gives_the_same_bits_with_reads_delayed_at_random(name,
     for slots in (2, 3, 7, 13, 1000):
         with with_slots(FIXTURES / name, slots) as model:
             streamed = outputs(model)
-            assert model._engine.cache.slot_count <= slots
+            assert runtime_of(model).engine.cache.slot_count <= slots
         assert np.array_equal(streamed[0], logits) and streamed[1] == tokens
 
 
@@ -71,7 +72,7 @@ def test_the_cache_hands_out_each_expert_once_with_its_own_bytes(slots, seed):
 
 def test_prefill_reads_each_expert_once_even_through_two_slots():
     with with_slots(FIXTURES / "granite-small", 2) as model:
-        cache = model._engine.cache
+        cache = runtime_of(model).engine.cache
         cache.reads_ahead = False
         stats = model.generate(IDS * 3, max_tokens=1).stats
     assert 0 < stats.bytes_read <= 3 * 8 * cache.store.slot_bytes
@@ -96,7 +97,7 @@ def test_a_file_system_that_refuses_direct_reads(monkeypatch):
 
     monkeypatch.setattr(os, "open", refusing_open)
     with with_slots(FIXTURES / "qwen-small", 5) as model:
-        assert np.array_equal(model.logits(IDS), expected) and len(model._engine.cache.reader.buffered) == 3
+        assert np.array_equal(model.logits(IDS), expected) and len(runtime_of(model).engine.cache.reader.buffered) == 3
 
 
 @on_the_cpu
