@@ -50,8 +50,8 @@ class ThinkingTask:
 def split_tasks() -> tuple[list[ThinkingTask], list[ThinkingTask]]:
     """The tasks to train on, and those held out."""
     random, routes = np.random.default_rng(0), list(product(PLACES, WAYS))
-    chosen = [(*routes[n], stops) for stops in STOPS for n in random.permutation(len(routes))[:6]]
-    held_out = [ThinkingTask(*task) for task in chosen]
+    chosen = [(routes[n], stops) for stops in STOPS for n in random.permutation(len(routes))[:6]]
+    held_out = [ThinkingTask(start, way, stops) for (start, way), stops in chosen]
     every = [ThinkingTask(*route, stops) for stops in STOPS for route in routes]
     return [task for task in every if task not in held_out], held_out
 
