@@ -69,8 +69,6 @@ class UnloadedModel:
             return None
         return MediaInput(self.tower, ids.media, length or len(ids), self._progress)
 
-    viewing = media_input
-
     def check(
         self, prompt: Prompt, options: Mapping[str, Any], number: int = 0, room: Room = None
     ) -> Checked | CanvasRequest:

@@ -39,9 +39,6 @@ class Layer(nn.Module):
     def new_state(self) -> LayerState:
         raise NotImplementedError
 
-    def new_memories(self) -> LayerState:
-        return self.new_state()
-
     def attend(self, stream: mx.array, rows: Rows, state: LayerState) -> BeforeExperts:
         raise NotImplementedError
 

@@ -29,27 +29,27 @@ class Context:
     """One layer's keys and values, from position `start` on."""
 
     def __init__(self, heads: int, width: int, window: int | None) -> None:
-        self.logs, self.window, self.start = (PositionRows(heads, width), PositionRows(heads, width)), window, 0
+        self.pair, self.window, self.start = (PositionRows(heads, width), PositionRows(heads, width)), window, 0
 
     def write(self, first: int, keys: mx.array, values: mx.array) -> list[mx.array]:
         if self.window and (stale := first - self.start - self.window) >= GROWTH:
-            for log in self.logs:
-                log.buffer = log.buffer[:, stale : stale + self.window] * 1
+            for rows in self.pair:
+                rows.buffer = rows.buffer[:, stale : stale + self.window] * 1
             self.start += stale
         place, room = first - self.start, capacity_for(first - self.start + len(keys))
-        return [log.write(place, new, room) for log, new in zip(self.logs, (keys, values), strict=True)]
+        return [rows.write(place, new, room) for rows, new in zip(self.pair, (keys, values), strict=True)]
 
     def remembered(self) -> LayerState:
         """A sliding window forgets, so it cannot go back to an earlier position and is held whole."""
         if self.window:
-            return {"window": Held([log.buffer for log in self.logs], self.start)}
-        return dict(zip(("keys", "values"), self.logs, strict=True))
+            return {"window": Held([rows.buffer for rows in self.pair], self.start)}
+        return dict(zip(("keys", "values"), self.pair, strict=True))
 
     def recall(self, state: LayerState) -> None:
         if window := state.get("window"):
-            self.start, (self.logs[0].buffer, self.logs[1].buffer) = window.number, window.arrays()
+            self.start, (self.pair[0].buffer, self.pair[1].buffer) = window.number, window.arrays()
         else:
-            self.logs = state["keys"], state["values"]
+            self.pair = state["keys"], state["values"]
 
 # %% ../../../nbs/models/dflash/model.ipynb #62ef5f37
 Angles = tuple[mx.array, mx.array]

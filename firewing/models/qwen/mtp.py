@@ -10,7 +10,6 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..decoder import BeforeExperts, Decoder, WorkingBytes, next_blocks
-from ..family import MTP_NORMS  # noqa: F401
 from ..parts import Linear, Norm
 from .model import Qwen, QwenLayer, StreamReader
 from ..state import State
