@@ -7,7 +7,7 @@ __all__ = ['spelled', 'encoding_of', 'laid_out', 'PackLayout', 'open_layout']
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,18 @@ def laid_out(file: Path, offset: int, listed: Sequence[Any], shapes: Sequence[tu
         offset += length
     return matrices
 
+# %% ../../nbs/loading/packed.ipynb #0740ca47
+def _seal(file: Path, unit: Entry, number: int) -> Seal:
+    offset, size, checksum, *_ = unit["records"][number]
+    return Seal(record_name(unit, number), Extent(file, offset, size), checksum)
+
+
+def _expert_record(file: Path, unit: Entry, shapes: Sequence[tuple[int, int]], n: int) -> Record:
+    seal, listed, landing = _seal(file, unit, n), unit["records"][n][3:9], unit["records"][n][9:]
+    if landing:
+        return CompressedRecord(laid_out(file, 0, listed, shapes), seal, sum(listed[1::2]), landing[0])
+    return Record(laid_out(file, seal.extent.offset, listed, shapes), seals=[seal])
+
 # %% ../../nbs/loading/packed.ipynb #96ec9e6d
 class PackLayout(Layout):
     def __init__(self, catalog: Catalog) -> None:
@@ -58,15 +70,11 @@ class PackLayout(Layout):
         self.seals: dict[Path, list[Seal]] = {}  # those of dense tensors, in the order of their bytes
         for file, unit in places:
             if unit["kind"] == "dense":
-                self.seals.setdefault(file, []).append(self._seal(file, unit, 0))
+                self.seals.setdefault(file, []).append(_seal(file, unit, 0))
         homes = {name: (file, unit["records"][0][0]) for file, unit in places for name in unit["tensors"]}
         tensors = {name: Tensor(name, it[0], tuple(it[1]), *homes[name]) for name, it in manifest.tensors.items()}
         super().__init__(replace(catalog, tensors=tensors))
         self.mode = manifest.mode
-
-    def _seal(self, file: Path, unit: Entry, number: int) -> Seal:
-        offset, size, checksum, *_ = unit["records"][number]
-        return Seal(record_name(unit, number), Extent(file, offset, size), checksum)
 
     def _unit(self, path: str, *kinds: str) -> tuple[Path, Entry]:
         if path not in self.units or self.units[path][1]["kind"] not in kinds:
@@ -100,15 +108,7 @@ class PackLayout(Layout):
         file, unit = self._unit(path, "experts")
         if unit["shape"] != [experts, width, hidden]:
             raise CheckpointError(f"{file}: {path} has shape {unit['shape']}, not {[experts, width, hidden]}.")
-        shapes = [(hidden, width), (hidden, width), (width, hidden)]
-
-        def record(n: int) -> Record:
-            seal, listed, landing = self._seal(file, unit, n), unit["records"][n][3:9], unit["records"][n][9:]
-            if landing:
-                return CompressedRecord(laid_out(file, 0, listed, shapes), seal, sum(listed[1::2]), landing[0])
-            return Record(laid_out(file, seal.extent.offset, listed, shapes), seals=[seal])
-
-        return record
+        return partial(_expert_record, file, unit, [(hidden, width), (hidden, width), (width, hidden)])
 
 
 def open_layout(catalog: Catalog) -> Layout:

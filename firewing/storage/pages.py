@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -23,6 +24,15 @@ class Page:
 
     def __del__(self) -> None:
         self._free.append(self.offset)
+
+# %% ../../nbs/storage/pages.ipynb #784eeccd
+def _read_runs(file: int, runs: list[tuple[int, memoryview]]) -> None:
+    try:
+        whole = all(os.preadv(file, [into], offset) == len(into) for offset, into in runs)
+    except OSError as cause:
+        raise ReadError(f"Cannot read the context back from {state_folder()}: {cause.strerror}.") from cause
+    if not whole:
+        raise ReadError(f"The context's file in {state_folder()} has been cut short.")
 
 # %% ../../nbs/storage/pages.ipynb #8f4e952f
 THREADED_BYTES = 2**20
@@ -63,25 +73,17 @@ class PageFile:
                 "FIREWING_CACHE at another disk, or raise the memory budget."
             ) from cause
 
-    def _read(self, runs: list[tuple[int, memoryview]]) -> None:
-        assert self._file
-        try:
-            whole = all(os.preadv(self._file.fileno(), [into], offset) == len(into) for offset, into in runs)
-        except OSError as cause:
-            raise ReadError(f"Cannot read the context back from {state_folder()}: {cause.strerror}.") from cause
-        if not whole:
-            raise ReadError(f"The context's file in {state_folder()} has been cut short.")
-
     def read(self, offsets: np.ndarray, rows: np.ndarray) -> None:
         """Fill rows[i] from offsets[i]. Rows that are neighbours in the file are read together."""
-        size, data = rows[0].nbytes, rows.data.cast("B")
+        assert self._file
+        size, data, read = rows[0].nbytes, rows.data.cast("B"), partial(_read_runs, self._file.fileno())
         edges = [0, *(np.flatnonzero(np.diff(offsets) != size) + 1).tolist(), len(rows)]
         spans = zip(offsets[edges[:-1]].tolist(), edges, edges[1:], strict=False)
         runs = [(offset, data[first * size : end * size]) for offset, first, end in spans]
         if rows.nbytes < THREADED_BYTES:
-            self._read(runs)
+            read(runs)
         else:
-            list(self._pool.map(self._read, (runs[i::READERS] for i in range(READERS))))
+            list(self._pool.map(read, (runs[i::READERS] for i in range(READERS))))
         self.bytes_read += rows.nbytes
 
     def close(self) -> None:
