@@ -8,11 +8,11 @@ import re
 
 from ..config import size_in
 from ..family import Config, Family, Head, Joined
-from .addresses import addressing
+from .described import QwenTwin
 from .model import Qwen
 from .mtp import Mtp
-from .tower import find_tower
-from .twin import QwenTwin
+from .ngram import addressing
+from .vision import find_tower
 
 # %% ../../../nbs/models/qwen/family.ipynb #d97d62dc
 def _head_rows(config: Config, name: str) -> list[int] | None:

@@ -17,8 +17,7 @@ from ...api.unloaded import UnloadedModel
 from ...base.errors import RequestError
 from ...chat.media.reader import MediaReader
 from ...models.media import Media
-from ...models.qwen.tower import normalized_patches
-from ...models.qwen.vision import patch_angles, patch_places
+from ...models.qwen.vision import normalized_patches, patch_angles, patch_places
 from .oracle import Weights
 
 # %% ../../../nbs/research/parity/vision_stages.ipynb #f1db8905
