@@ -11,7 +11,7 @@ import numpy as np
 
 from .backend import cpu_kernels, on_metal
 from .metal import products as metal
-from .weights import PLAIN_TYPES, Encoding, Matrix, affine_parts, affine_rows, matrix_of  # noqa: F401
+from .weights import PLAIN_TYPES, Matrix, affine_parts, affine_rows
 
 # %% ../../nbs/ops/matrix.ipynb #060fb2bb
 def linear(x: mx.array, weight: Matrix) -> mx.array:

@@ -14,7 +14,7 @@ from .backend import cpu_kernels, on_metal
 from .matrix import linear
 from .metal import products as metal
 from .rowwise import activate
-from .weights import Bank, Expert  # noqa: F401
+from .weights import Bank
 
 # %% ../../nbs/ops/mixture.ipynb #ef6a0ffc
 def route(logits: mx.array, top: int, normalize: bool = True) -> tuple[mx.array, mx.array]:

@@ -24,8 +24,9 @@ from ..base.sizes import parse_size
 from ..loading.blueprint import read_blueprint
 from ..loading.target import TEXT
 from ..loading.twins import NARROW, real_width_config, write_twin
-from ..ops.mixture import Bank, Expert, every_pair, expert_mlp
+from ..ops.mixture import Bank, every_pair, expert_mlp
 from ..ops.rowwise import rms_norm
+from ..ops.weights import Expert
 from ..storage.cache import ExpertStore
 from ..storage.reader import Reader, Slot
 

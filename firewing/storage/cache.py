@@ -14,7 +14,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..base.host import Progress, no_progress
-from ..ops.mixture import Bank, Expert
+from ..ops.mixture import Bank
+from ..ops.weights import Expert
 from .policy import LookAheadTrust, Popularity, layer_shares
 from .reader import Read, Reader, Slot
 from .records import Record
