@@ -40,6 +40,13 @@ def edit_json(path, change):
     path.write_text(json.dumps(value))
 
 
+@pytest.fixture(autouse=True)
+def own_evidence(tmp_path, monkeypatch):
+    """Where a test's records go. It sees none of the reader's own."""
+    monkeypatch.setenv("FIREWING_EVIDENCE", str(folder := tmp_path / "evidence"))
+    return folder
+
+
 @pytest.fixture
 def copy_of(tmp_path):
     """Copies a fixture, so that a test may damage it."""

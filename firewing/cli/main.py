@@ -43,7 +43,7 @@ _MODULES = {
     "serve": "serve",
     "plan": "plan",
     "checkpoints": "census lock verify pack twin",
-    "evidence": "check score bench gates",
+    "evidence": "check score bench gates publish",
     "trial": "cases trial audit",
     "routes": "routes",
     "laboratory": "replay overlap windows",

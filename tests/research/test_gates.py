@@ -187,12 +187,12 @@ def test_version_1_opens():
     assert (record.version, record.kind, record.samples) == (1, "component", [{"seconds": 1.25}])
 
 
-def test_a_new_record_replaces_the_last_but_never_a_failure(tmp_path):
+def test_a_new_record_is_the_current_one_and_deletes_no_other(tmp_path):
     first, failed = made_up("a", [{"n": 1}]), replace(made_up("a", []), failure="stopped")
     for record in (first, failed, second := replace(first, samples=[{"n": 2}])):
         save_evidence(record, tmp_path)
     assert read_evidence("a", "target", tmp_path) == second and failed in all_evidence(tmp_path).values()
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 def swap_titles(index):
