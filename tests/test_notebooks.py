@@ -22,7 +22,9 @@ def test_notebook(path, tmp_path):
     """Run as a script, which spares each of many notebooks the start of a kernel."""
     cells = ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
     (script := tmp_path / "cells.py").write_text("\n\n".join(cells))
-    result = subprocess.run([sys.executable, script], cwd=path.parent, env=os.environ | OFFLINE, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, script], cwd=path.parent, env=os.environ | OFFLINE, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
 
 

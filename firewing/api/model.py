@@ -15,10 +15,11 @@ from .options import GenerateOptions
 from .replies import Piece, Reply
 from .runtime import Runtime, logit_rows
 from .unloaded import UnloadedModel
-from ..base.errors import RequestError
+from ..base.errors import RequestError, quoted
 from ..base.host import Progress, no_progress
 from ..base.sizes import parse_size
 from ..chat.prompts import Prompt, checked_ids
+from ..chat.tokenizer import Tokenizer
 from ..checkpoint.sources import Source
 from ..decode.sampling import check_number
 from ..models.config import MAX_CANVAS
@@ -43,6 +44,22 @@ class Model:
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
         """Answer a string, a list of chat messages or a list of token ids. `GenerateOptions` lists the options."""
         return deque(self.stream(prompt, **options), maxlen=1)[0].reply  # type: ignore[return-value]
+
+    def encode(self, text: str) -> list[int]:
+        """A text's token ids, without the chat template and with no token added."""
+        if not isinstance(text, str):
+            raise RequestError(f"encode takes a string, not {quoted(text)}.")
+        return self._tokenizer().encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of token ids, control tokens included."""
+        vocabulary = self._runtime.unloaded.prompter.vocabulary
+        return self._tokenizer().decode(checked_ids(ids, vocabulary) if len(ids) else [], keep_special=True)
+
+    def _tokenizer(self) -> Tokenizer:
+        if (tokenizer := self._runtime.unloaded.prompter.tokenizer) is None:
+            raise RequestError("This checkpoint has no tokenizer.json, so it works on token ids alone.")
+        return tokenizer
 
     def logits(self, prompt: Prompt) -> np.ndarray:
         """float32 [positions, vocabulary]: row i scores the token that follows the first i + 1."""
