@@ -42,6 +42,9 @@ class Layer(nn.Module):
     def attend(self, stream: mx.array, rows: Rows, state: LayerState) -> BeforeExperts:
         raise NotImplementedError
 
+    def router_logits(self, x: mx.array) -> mx.array:
+        raise NotImplementedError
+
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
         raise NotImplementedError
 
@@ -65,13 +68,13 @@ def _guess(layer: Layer, x: mx.array) -> mx.array:
     return layer.route(x[-GUESS_ROWS:])[0]
 
 
-def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks: list[Rows], state: LayerState) -> None:
-    """Take `streams`, one array for each block of rows, through a layer. They are replaced as they are used."""
+def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks: list[Rows], state: LayerState) -> Any:
+    """Take `streams`, one array for each block of rows, through a layer, in place. Returns the router's input."""
     eager = len(blocks[0].ids) > LAZY_ROWS
     if not eager and len(blocks) == 1:
         before = layer.attend(streams[0], blocks[0], state)
         streams[0] = layer.second_half(before, None if following is None else partial(_guess, following, before.x))
-        return
+        return before.x
     for i, rows in enumerate(blocks):
         streams[i] = layer.attend(streams[i], rows, state)
         if eager:
@@ -83,6 +86,7 @@ def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks:
         streams[i] = layer.finish(streams[i], part)
         if eager:
             mx.eval(streams[i])
+    return x
 
 # %% ../../nbs/models/decoder.ipynb #88f24402
 NGRAM_HISTORY = 7
@@ -172,12 +176,19 @@ class Decoder(nn.Module):
         taps: Sequence[int] = (),
         positions: np.ndarray | None = None,
         embedded: Callable[[int, mx.array], mx.array] = lambda first, embeddings: embeddings,
+        watch: Callable[[int, mx.array, mx.array], None] | None = None,
     ) -> Advance:
-        """Run more tokens. Tentative ones can be dropped again by `state.keep`. `embedded` puts pictures in."""
+        """Run more tokens. Tentative ones can be dropped again by `state.keep`. `embedded` puts pictures in.
+
+        `watch` is told of each layer once: its number, its router's input, and the streams after it.
+        """
         blocks = next_blocks(state, ids, self.rotary, positions, tentative)
         streams, tapped = [self.enter(embedded(rows.first, self.embed(rows.ids))) for rows in blocks], {}
         for index, (layer, following) in enumerate(zip(self.layers, [*self.layers[1:], None], strict=True)):
-            run_layer(layer, following, streams, blocks, state.layers[index])
+            x = run_layer(layer, following, streams, blocks, state.layers[index])
+            if watch:
+                watch(index, x, _joined(streams))
+            del x
             if index in taps:
                 tapped[index] = _joined(streams)
         result = Advance(_joined(streams), tapped)

@@ -108,8 +108,11 @@ class GemmaRouter(Linear):
         self.scale: mx.array = need("vector", c.hidden_size)
         self.per_expert_scale: mx.array = need("vector", c.num_experts)
 
+    def logits(self, x: mx.array) -> mx.array:
+        return self(x * (self.scale * x.shape[-1] ** -0.5))
+
     def choose(self, x: mx.array, top: int) -> tuple[mx.array, mx.array]:
-        indices, weights = route(self(x * (self.scale * x.shape[-1] ** -0.5)), top)
+        indices, weights = route(self.logits(x), top)
         return indices, weights * self.per_expert_scale[indices]
 
 
@@ -146,6 +149,9 @@ class GemmaLayer(Layer):
         stream = stream + self.post_attention_layernorm(self.self_attn(self.input_layernorm(stream), rows, state))
         scalar = self.layer_scalar if isinstance(rows, Canvas) else self.encoder_scalar
         return BeforeExperts(stream, unit_norm(stream, self.config.rms_norm_eps), scalar)
+
+    def router_logits(self, x: mx.array) -> mx.array:
+        return self.router.logits(x)
 
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return self.router.choose(x, self.config.top_k_experts)

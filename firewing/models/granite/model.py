@@ -97,8 +97,11 @@ class GraniteLayer(Layer):
         stream = add_scaled(stream, attended, self.config.residual_multiplier)
         return BeforeExperts(stream, self.post_attention_layernorm(stream))
 
+    def router_logits(self, x: mx.array) -> mx.array:
+        return self.block_sparse_moe.router(x)
+
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
-        return route(self.block_sparse_moe.router(x), self.config.num_experts_per_tok)
+        return route(self.router_logits(x), self.config.num_experts_per_tok)
 
     def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
         return add_scaled(before.stream, routed, self.config.residual_multiplier)

@@ -107,6 +107,9 @@ class QwenLayer(Layer):
         opened = self.attn_hyper_connection.open(stream)
         return self.mlp_hyper_connection.open(written(opened, self.mixer(opened.x, rows, state)))
 
+    def router_logits(self, x: mx.array) -> mx.array:
+        return self.mlp.gate(x)
+
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return self.mlp.route(x)
 
