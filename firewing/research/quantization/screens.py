@@ -2,10 +2,10 @@
 
 # %% auto #0
 __all__ = ['Rounded', 'Grid', 'GRIDS', 'Candidate', 'EXPERT_GATE', 'MIXTURE_GATE', 'BY_RANK', 'nearest_e4m3', 'block_fp8',
-           'block_int8', 'affine_uint8', 'candidates', 'screen']
+           'block_int8', 'affine_uint8', 'candidates', 'screen', 'screened']
 
-# %% ../../../nbs/research/quantization/screens.ipynb #d2990fa6
-from collections.abc import Callable, Iterator, Mapping
+# %% ../../../nbs/research/quantization/screens.ipynb #43e4d176
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -145,3 +145,19 @@ def screen(engine: Engine, layer: int, seen: Seen, formats: Mapping[str, Candida
         mixtures = (np.einsum("rk,rkd->rd", seen.weights, each) for each in (output, exact))
         errors = _errors(output, exact, "expert") | _errors(*mixtures, "mixture")  # type: ignore[call-arg]
         yield {"format": name, "layer": layer, "tokens": len(seen.x), "size": bits[name] / 16} | errors
+
+# %% ../../../nbs/research/quantization/screens.ipynb #9401bc17
+def screened(samples: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Each format's size, errors and verdict, over the layers of a record."""
+    found = {}
+    for name in dict.fromkeys(row["format"] for row in samples):
+        rows = [row for row in samples if row["format"] == name]
+        expert, mixture = (max(row[f"{kind}_worst"] for row in rows) for kind in ("expert", "mixture"))
+        means = [row["mixture_mean"] for row in rows]
+        found[name] = {"size": rows[0]["size"], "means": means, "mean": float(np.mean(means))}
+        found[name] |= {
+            "expert": expert,
+            "mixture": mixture,
+            "passes": expert <= EXPERT_GATE and mixture <= MIXTURE_GATE,
+        }
+    return found
