@@ -42,7 +42,7 @@ SHARED = ("max_tokens", "temperature", "seed", "stop", "ignore_eos", "trace", "o
 THINKING = ("thinking", "reasoning_effort")
 IDLE: dict[str, Any] = dict(top_k=0, top_p=1, min_p=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
 IDLE |= dict(draft="none", draft_tokens=0, logprobs=False, top_logprobs=0, reuse_prefix=False, tool_choice="none")
-IDLE |= dict(tools=[], response_format={"type": "text"})
+IDLE |= dict(logit_bias={}, repeat_last_n=-1, tools=[], response_format={"type": "text"})
 
 
 def settings_for(published: Settings, options: Mapping[str, Any]) -> Settings:

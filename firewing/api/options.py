@@ -6,6 +6,7 @@ __all__ = ['MAX_STOPS', 'MAX_STOP_CHARACTERS', 'File', 'GenerateOptions', 'Optio
 # %% ../../nbs/api/options.ipynb #ce47f91b
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypedDict
@@ -41,6 +42,8 @@ class GenerateOptions(TypedDict, total=False):
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    repeat_last_n: int | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
     # Chat
     thinking: bool | None
     reasoning_effort: str | None
@@ -144,6 +147,8 @@ class Options:
         given = {name: value for name, value in changes.items() if value is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
+        if isinstance(seed := given.get("seed"), Integral) and seed == -1:  # "any", to llama.cpp and vLLM
+            given["seed"] = None
         changed = replace(self.sampling, **{name: given.pop(name) for name in sampling if name in given})
         diffusion = {**self.diffusion, **{name: given.pop(name) for name in SETTING_NAMES if name in given}}
         return replace(self, sampling=changed, diffusion=diffusion, **given)

@@ -76,6 +76,8 @@ class UnloadedModel:
         chosen = self.defaults.with_changes(options)
         if chosen.stop and self.prompter.tokenizer is None:
             raise RequestError("Stop strings need a tokenizer, and this checkpoint has no tokenizer.json.")
+        if (token := max(dict(chosen.sampling.logit_bias), default=0)) >= self.prompter.vocabulary:
+            raise RequestError(f"logit_bias names token {token}, but the last is {self.prompter.vocabulary - 1}.")
         if self.diffusion:
             return _for_canvases(self, prompt, chosen, settings_for(self.diffusion, options))
         if chosen.diffusion:
