@@ -3,24 +3,32 @@
 # %% auto #0
 __all__ = ['folder_bytes', 'packs_of']
 
-# %% ../../../nbs/research/timing/formats.ipynb #411c0e5d
+# %% ../../../nbs/research/timing/formats.ipynb #6563eef5
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...checkpoint.lock import list_files
-from ...checkpoint.manifest import is_pack
-from ...loading.packer import pack
+from ...base.errors import FirewingError
+from ...checkpoint.lock import list_files, make_lock, read_lock
+from ...checkpoint.manifest import SOURCE_LOCK_FILE, is_pack, read_manifest
+from ...checkpoint.verification import check_identity
+from ...loading.packer import pack, weights_of
 
 # %% ../../../nbs/research/timing/formats.ipynb #4aab3e83
 def folder_bytes(folder: Path) -> int:
     return sum((folder / name).stat().st_size for name in list_files(folder))
 
 
-def packs_of(source: Path, packs: Path, formats: Iterable[str]) -> dict[str, Path]:
+def packs_of(source: Path, packs: str | Path, formats: Iterable[str]) -> dict[str, Path]:
     """The folders of a checkpoint and of its packs, which are made in `packs` unless they are there."""
-    folders = {"original": source}
-    for format in formats:
-        if not (is_pack(folder := packs / format) and (folder / "config.json").exists()):
-            pack(source, folder, format)
-        folders[format] = folder
-    return folders
+    folders, lock = {format: Path(packs).expanduser() / format for format in formats}, check_identity(source)
+    finished = {format: it for format, it in folders.items() if is_pack(it) and (it / "config.json").exists()}
+    for format, folder in finished.items():
+        lock = lock or make_lock(source)
+        if (read_manifest(folder).format, weights_of(read_lock(folder / SOURCE_LOCK_FILE))) != (
+            format,
+            weights_of(lock),
+        ):
+            raise FirewingError(f"{folder} is not the {format} pack of {source}. Name another folder for the packs.")
+    for format in (format for format in folders if format not in finished):
+        pack(source, folders[format], format)
+    return {"original": source} | folders

@@ -24,7 +24,7 @@ import psutil
 import firewing
 from ...api.model import Model
 from ...api.unloaded import UnloadedModel
-from ...base.errors import FirewingError
+from ...base.errors import BudgetError, FirewingError
 from ...base.host import peak_footprint
 from ...base.settings import settings
 from ...base.sizes import format_size, parse_size
@@ -148,7 +148,7 @@ def work() -> None:
         for sample in _samples(job, report):
             report(sample=sample | safe_readings())
     except FirewingError as error:
-        report(error=str(error))
+        report(error=str(error), too_small=isinstance(error, BudgetError))
 
 # %% ../../../nbs/research/timing/runs.ipynb #80ae28c3
 @dataclass
@@ -179,7 +179,7 @@ def run_job(job: Job, env: Mapping[str, str] | None = None, on_sample: Callable[
                     outcome.samples.append(message["sample"])
                     on_sample(message["sample"])
                 elif "error" in message and not outcome.samples:
-                    raise FirewingError(message["error"])
+                    raise (BudgetError if message["too_small"] else FirewingError)(message["error"])
                 else:
                     outcome.failure, outcome.breach = message.get("breach") or message["error"], message.get("readings")
         except BaseException:
