@@ -6,14 +6,16 @@ __all__ = ['Source', 'pinned_revision', 'parse_hub_id', 'locate', 'is_absent_tar
 # %% ../../nbs/checkpoint/sources.ipynb #a4e7876b
 import os
 import re
+import warnings
 from pathlib import Path
 
-from ..base.errors import CheckpointError, quoted
+from ..base.errors import CheckpointError, FirewingError, quoted
 from ..base.files import read_text
 from ..base.host import Progress, no_progress
 from ..base.settings import settings
 from .catalog import INDEX_FILE, read_index
-from .hub import cache_folder, download
+from .hub import ConfigCheck, cache_folder, download, download_side_files, missing_side_files
+from .verification import recall
 
 Source = str | os.PathLike[str] | None
 
@@ -52,13 +54,26 @@ def _has_weights(folder: Path) -> bool:
     shards = set(read_index(index).values()) if index.exists() else {"model.safetensors"}
     return all((folder / name).exists() for name in {"config.json", *shards})
 
+# %% ../../nbs/checkpoint/sources.ipynb #1ff53246
+def _complete(repository: str, snapshot: Path, progress: Progress) -> None:
+    if (missing := missing_side_files(snapshot)) and not recall(snapshot):
+        try:
+            download_side_files(repository, snapshot, progress)
+        except FirewingError as cause:
+            warnings.warn(f"{snapshot} lacks {', '.join(missing)}. {cause}", stacklevel=2)
+
 # %% ../../nbs/checkpoint/sources.ipynb #3b8a5b86
 def locate(
-    source: Source = None, *, fetch: bool = True, partial: bool = False, progress: Progress = no_progress
+    source: Source = None,
+    *,
+    fetch: bool = True,
+    partial: bool = False,
+    progress: Progress = no_progress,
+    check: ConfigCheck | None = None,
 ) -> Path:
     """The folder of a model, downloading it first if it is a Hub id that is not all here and `fetch` allows.
 
-    With `partial`, a download that lacks files is returned as it is.
+    With `partial`, a download that lacks files is returned as it is. `check` may refuse a config before its download.
     """
     name = settings()["model"]["default"] if source is None else os.fspath(source)
     path = Path(os.path.expanduser(name))
@@ -72,13 +87,15 @@ def locate(
     repository, revision = hub_id
     snapshot = _snapshot(cache_folder(repository), revision)
     if snapshot.is_dir() if partial else _has_weights(snapshot):
+        if fetch and not partial:
+            _complete(repository, snapshot, progress)
         return snapshot
     if not fetch:
         raise CheckpointError(
             f"{name} is not a folder, and has not been downloaded in full. `firewing generate --model {name}` "
             "downloads a model from the Hub."
         )
-    return download(repository, revision, progress)
+    return download(repository, revision, progress, check)
 
 # %% ../../nbs/checkpoint/sources.ipynb #01d8d09b
 def is_absent_target(source: str | None) -> bool:

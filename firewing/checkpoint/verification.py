@@ -109,10 +109,10 @@ def _identities(hashes: Mapping[str, Hashed | str]) -> dict[str, list[int]]:
 
 
 def _against_hub(path: Path, result: Hashed | str) -> Hashed | str:
-    blob = path.resolve()
+    blob = path.parent / path.readlink() if path.is_symlink() else path  # after Xet, the blob is itself a link
     named = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
     if named and isinstance(result, Hashed) and result.sha256 != blob.name:
-        return f"does not have the SHA-256 that the Hub gave it. Delete {blob} and download it again"
+        return f"does not have the SHA-256 that the Hub gave it. Delete {path.resolve()} and download it again"
     return result
 
 # %% ../../nbs/checkpoint/verification.ipynb #d8cb3575

@@ -23,11 +23,15 @@ from ..storage.tables import Piece
 def quantization(config: dict[str, Any]) -> dict[str, Any]:
     """The config's account of how weights are quantized, if it is of a kind that Firewing reads."""
     found = config.get("quantization") or config.get("quantization_config") or {}
-    kind = (found.get("quant_method") or found.get("mode") or "affine") if isinstance(found, dict) else found
-    if kind not in ("affine", "fp8") or not isinstance(found, dict):
-        raise CheckpointError(
-            f"config.json has the unsupported quantization {quoted(kind)}. Firewing reads MLX affine and block FP8."
-        )
+    for entry in (
+        (found, *(it for it in found.values() if isinstance(it, dict))) if isinstance(found, dict) else [found]
+    ):
+        named = isinstance(entry, dict) and (entry.get("quant_method") or entry.get("quant_algo") or entry.get("mode"))
+        if not isinstance(entry, dict) or (named or "affine") not in ("affine", "fp8"):
+            raise CheckpointError(
+                f"config.json has the unsupported quantization {quoted(named or entry)}. "
+                "Firewing reads MLX affine and block FP8."
+            )
     return found
 
 # %% ../../nbs/loading/layout.ipynb #7c783e0f
@@ -41,9 +45,10 @@ class TensorIndex:
             if (other := self.tensors.setdefault(self.family.path_of(tensor.name), tensor)) is not tensor:
                 raise CheckpointError(f"{catalog.folder}: {other.name} and {tensor.name} stand for the same weight.")
         quantized = any(tensor.dtype in ("U32", "F8_E4M3") for tensor in self.tensors.values())
-        self.mode = "modified" if quantized else "exact"
+        self.mode, self.unasked = "modified" if quantized else "exact", set(self.tensors)
 
     def find(self, path: str) -> Tensor | None:
+        self.unasked.discard(path)
         return self.tensors.get(path)
 
     def tensor(self, path: str) -> Tensor:
@@ -101,8 +106,9 @@ class Layout(TensorIndex):
         return checked_pieces(self, path, [self.piece(name, width) for name in self.piece_paths(path)], rows, width)
 
     def table_scale(self, path: str) -> Record | None:
-        """The one number by which an FP8 table is multiplied."""
-        if all(self.tensor(name).dtype != "F8_E4M3" for name in self.piece_paths(path)):
+        """The one number by which a table is multiplied. An FP8 table has one, and so may a conversion of it."""
+        fp8 = any(self.tensor(name).dtype == "F8_E4M3" for name in self.piece_paths(path))
+        if not fp8 and not self.find(f"{path}_scale"):
             return None
         scale = self.tensor(f"{path}_scale")
         check_tensor(scale, [1] * len(scale.shape))

@@ -79,6 +79,7 @@ class PackLayout(Layout):
     def _unit(self, path: str, *kinds: str) -> tuple[Path, Entry]:
         if path not in self.units or self.units[path][1]["kind"] not in kinds:
             raise CheckpointError(f"The pack {self.catalog.folder} does not hold {path} as {' or '.join(kinds)}.")
+        self.unasked.difference_update(map(self.family.path_of, self.units[path][1]["tensors"]))
         return self.units[path]
 
     def is_dense(self, path: str) -> bool:

@@ -56,6 +56,7 @@ class Family:
     head: Head | None = None
     tower: Callable[[Config, Mapping[str, Shape]], Tower | None] = lambda config, shapes: None
     described: Description | None = None
+    parts: tuple[str, ...] = ()  # how the paths begin of tensors that the main network leaves alone
 
     def path_of(self, name: str) -> str:
         """The path by which the network asks for the tensor of this name."""

@@ -73,13 +73,13 @@ def read_rows(piece: Piece, first: int, count: int, reader: Reader, landing: np.
 
 
 def matrix_of_rows(rows: np.ndarray, encoding: Encoding, scale: float = 1.0) -> Matrix:
-    """The matrix of what `read_rows` gave. `scale` multiplies an FP8 table."""
+    """The matrix of what `read_rows` gave. `scale` goes to the parts that belong to no row."""
     e, parts = replace(encoding, rows=len(rows)), np.hsplit(rows, np.cumsum(row_sizes(encoding))[:-1])
     return matrix_from_parts(e, *map(np.ascontiguousarray, parts), *FORMS[e.format].shared_parts(e, scale))
 
 # %% ../../nbs/storage/tables.ipynb #eb8a6721
 class RowTable:
-    """Rows of matrices that lie end to end."""
+    """Rows of matrices that lie end to end, times `scale`."""
 
     def __init__(self, pieces: Sequence[Piece], reader: Reader, scale: float = 1.0) -> None:
         self.pieces, self.reader, self.scale = pieces, reader, scale
@@ -96,10 +96,13 @@ class RowTable:
         with closing(read_each(self.reader, extents, self.landings)) as parts:
             for i, (piece, row) in enumerate(rows):
                 found[i] = _rows(piece, width, row, 1, list(islice(parts, len(piece.parts))))
-        return matrix_of_rows(found, encoding, self.scale)
+        return matrix_of_rows(found, encoding)
 
     def rows(self, ids: np.ndarray) -> mx.array:
         """float32 [len(ids), width]."""
+        return self._unscaled(ids) if self.scale == 1 else self._unscaled(ids) * self.scale
+
+    def _unscaled(self, ids: np.ndarray) -> mx.array:
         distinct, places = np.unique(ids, return_inverse=True)
         if distinct[0] < 0 or distinct[-1] >= self.starts[-1]:
             raise CheckpointError(f"The checkpoint addresses rows outside its table in {self.pieces[0].parts[0].file}.")

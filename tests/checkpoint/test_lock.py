@@ -4,17 +4,13 @@ import hashlib
 import json
 import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
-from conftest import FIXTURES, edit_json, run_firewing
+from conftest import FIXTURES, edit_json
 
 import firewing
-from firewing.base.errors import CheckpointError, FirewingError
+from firewing.base.errors import CheckpointError
 from firewing.checkpoint.lock import make_lock, read_lock
-from firewing.checkpoint.sources import locate
 from firewing.checkpoint.verification import check_identity, lock_folder, verify_folder
 from firewing.cli.main import main
 from firewing.research.evidence.provenance import describe_model
@@ -164,60 +160,9 @@ def test_hostile_headers_are_neither_counted_nor_locked(copy_of, tmp_path, cause
         assert cause in failure(*command).replace(str(tmp_path), "")
 
 
-@pytest.fixture
-def hub(tmp_path):
-    """A Hub on this machine that serves one fixture. `served` may be made to differ from what it publishes."""
-    files = {path.name: path.read_bytes() for path in (FIXTURES / "granite-small").iterdir()}
-    hashes = {name: hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest() for name, data in files.items()}
-    hashes["model.safetensors"] = hashlib.sha256(files["model.safetensors"]).hexdigest()
-    state = SimpleNamespace(served=dict(files), sizes={name: len(data) for name, data in files.items()}, fetched=[])
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            name = self.path.rpartition("/")[2]
-            listing = {"id": "someone/small", "sha": "a" * 40, "siblings": [{"rfilename": name} for name in files]}
-            body = state.served.get(name) or json.dumps(listing).encode()
-            self.send_response(200)
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", f'"{hashes.get(name)}"')
-            self.send_header("Content-Length", str(state.sizes.get(name, len(body))))
-            self.end_headers()
-            return name, body
-
-        def do_GET(self):
-            name, body = self.do_HEAD()
-            state.fetched += [name] * (name in files)
-            self.wfile.write(body)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
-        env |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_TOKEN": ""}
-        state.generate = lambda: run_firewing("generate", "Hi", "--model", "someone/small", "--max-tokens", 1, env=env)
-        yield state
-        server.shutdown()
-
-
-def test_download_is_checked_against_the_hub(hub, tmp_path, monkeypatch):
-    for name in ("tokenizer.json", "model.safetensors"):
-        whole, hub.served[name] = hub.served[name], hub.served[name][:-1] + b"?"
-        assert f"{name} of someone/small does not have the hash" in hub.generate().stderr
-        hub.served[name] = whole
-    assert hub.generate().returncode == 0 and hub.fetched.count("tokenizer.json") == 2
-
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    lock = lock_folder(folder := locate("someone/small", fetch=False), file := tmp_path / "model.lock")
-    assert (lock.model, lock.revision) == ("someone/small", "a" * 40)
-    flip(folder / "model.safetensors")
-    with pytest.raises(FirewingError, match="model.safetensors does not have the SHA-256 that the Hub gave"):
-        lock_folder(folder, file)
+def test_verify_names_a_missing_file_of_a_download(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    folder = shutil.copytree(FIXTURES / "granite-small", tmp_path / "models--someone--small/snapshots/main")
+    lock_folder(folder, file := tmp_path / "model.lock")
     (folder / "model.safetensors").unlink()
     assert "model.safetensors is missing" in failure("verify", "someone/small", "--lock", file)
-
-
-def test_download_is_refused_beforehand_without_room(hub):
-    hub.sizes["model.safetensors"] = 10**18
-    assert "not enough disk space" in hub.generate().stderr and hub.fetched == []

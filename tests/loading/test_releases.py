@@ -15,6 +15,7 @@ from firewing.checkpoint.catalog import read_catalog
 from firewing.checkpoint.headers import header_bytes
 from firewing.cli.main import build_app
 from firewing.loading.blueprint import Blueprint
+from firewing.loading.media import StreamedTower
 from firewing.loading.packer import pack
 from firewing.ops.backend import cpu_kernels
 
@@ -194,3 +195,66 @@ def test_other_kinds_of_quantization_and_wrong_shapes_are_refused(tmp_path):
     edit_json(theirs / "config.json", lambda config: config["quantization"].update(mode="mxfp4"))
     with pytest.raises(CheckpointError, match="unsupported quantization 'mxfp4'"):
         firewing.load(theirs)
+
+
+@pytest.mark.parametrize("format", [None, "q4"])
+def test_an_affine_table_that_was_made_from_fp8_keeps_its_scale(tmp_path, format):
+    theirs, decoded = release(), release()
+    for key in [key for key in theirs if "shard_" in key]:
+        codes, scales, biases = mx.quantize(theirs[key].astype(mx.float32) * 64, 32, 8)
+        theirs |= {key: codes, key[:-6] + "scales": scales, key[:-6] + "biases": biases}
+        decoded[key] = mx.dequantize(codes, scales, biases, 32, 8) / 64
+    scaled = save(tmp_path / "theirs", theirs | {f"{PREFIX}{TABLE}.weight_scale": mx.array([1 / 64], mx.bfloat16)})
+    for key in [key for key in theirs if "shard_" in key and not key.endswith("weight")]:
+        theirs[key] = theirs[key] / 64
+    if format:
+        folders = scaled, save(tmp_path / "folded", theirs)
+        assert_stands_for(*(pack(folder, folder.with_suffix(".pack"), format).output for folder in folders))
+    else:
+        assert_stands_for(scaled, save(tmp_path / "decoded", decoded))
+
+
+ONE = mx.ones(1, mx.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "name, stray",
+    [
+        ("granite-small", "model.layers.0.self_attn.q_proj.bias"),
+        ("granite-small", "model.layers.0.block_sparse_moe.input_linear.bias"),
+        ("granite-small", "mtp.fc_hidden.weight"),
+        ("qwen-small", f"{PREFIX}layers.9.mlp.gate.weight"),
+        ("qwen-small", f"{PREFIX}{TABLE}.shard_0.weight_scale"),
+        ("qwen-small", "lm_head.scales"),
+        ("qwen-odd", "model.layers.0.mlp.experts.5.up_proj.weight"),
+        ("qwen-odd", "model.layers.0.mlp.experts.2.up_proj.weight_scale_inv"),
+        ("gemma-small", "model.encoder.language_model.layers.0.mlp.up_proj.weight"),
+    ],
+)
+def test_a_tensor_that_has_no_use_is_refused_by_name(tmp_path, name, stray):
+    with pytest.raises(CheckpointError, match=f"holds '{stray}', for which"):
+        firewing.load(save(tmp_path / "model", release(name) | {stray: ONE}, name))
+
+
+def test_drafters_and_the_tower_account_for_their_tensors_too(tmp_path):
+    head = release() | release("qwen-small-drafters/mtp") | {"mtp.norm.weight": ONE}
+    with firewing.load(save(tmp_path / "head", head)) as model:
+        with pytest.raises(CheckpointError, match="holds 'mtp.norm.weight',"):
+            model.generate(IDS, max_tokens=1, draft="mtp")
+        name = "qwen-small-drafters/dflash"
+        with pytest.raises(CheckpointError, match="holds 'd2t',"):
+            model.generate(IDS, max_tokens=1, draft=save(tmp_path / "dflash", release(name) | {"d2t": ONE}, name))
+    seeing = save(tmp_path / "tower", release("qwen-vision") | {"model.visual.cls_token": ONE}, "qwen-vision")
+    with pytest.raises(CheckpointError, match="holds 'model.visual.cls_token',"):
+        StreamedTower(Blueprint(read_catalog(seeing)))
+
+
+def test_harmless_tensors_are_skipped_and_a_pack_with_a_stray_one_still_opens(tmp_path, monkeypatch):
+    tensors = release(name := "granite-small")
+    tensors |= {"lm_head.weight": tensors["model.embed_tokens.weight"], "model.rotary_emb.inv_freq": ONE}
+    assert np.array_equal(run(save(tmp_path / "copy", tensors, name))[0], expected := run(FIXTURES / name)[0])
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr("firewing.loading.blueprint.stray_tensors", lambda *_: [])
+        pack(save(tmp_path / "stray", tensors | {"model.step": ONE}, name), tmp_path / "pack")
+    with pytest.warns(UserWarning, match="holds 'model.step',"):
+        assert np.array_equal(run(tmp_path / "pack")[0], expected)

@@ -18,4 +18,5 @@ FAMILY = Family(
         r"\.router\.proj\.": ".router.",
     },
     described=GemmaDescription(),
+    parts=("encoder.vision_tower.", "encoder.embed_vision."),
 )

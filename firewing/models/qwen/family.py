@@ -39,5 +39,6 @@ FAMILY = Family(
     piece_rows=_head_rows,
     head=Head("mtp.fc_hidden.", Mtp),
     tower=find_tower,
+    parts=("mtp.", "visual."),
     described=QwenTwin(),
 )
