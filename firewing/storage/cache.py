@@ -16,7 +16,7 @@ import numpy as np
 from ..base.host import Progress, no_progress
 from ..ops.mixture import Bank
 from ..ops.weights import Expert
-from .policy import LookAheadTrust, Popularity, layer_shares
+from .policy import FadingCounts, Keeper, LookAheadTrust, NewPolicy, layer_shares
 from .reader import Read, Reader, Slot
 from .records import Record
 
@@ -67,7 +67,7 @@ class SlotPool:
         self.store, self.reader = store, reader
         self.capacity, self.shares = 0, [0] * store.layers
         self.held: list[dict[int, _Held]] = [{} for _ in range(store.layers)]
-        self.popularity = [Popularity(store.experts) for _ in range(store.layers)]
+        self.follow(FadingCounts)
         self._slots: list[Slot] = []
         self._free: list[Slot] = []
         self._banks: dict[int, Bank] = {}
@@ -77,6 +77,10 @@ class SlotPool:
     @property
     def slot_count(self) -> int:
         return len(self._slots)
+
+    def follow(self, policy: NewPolicy) -> None:
+        """From now on, keep the experts that this policy prefers."""
+        self.keepers = [Keeper(policy, layer, self.store.experts) for layer in range(self.store.layers)]
 
     def queue(self, result: mx.array) -> None:
         """Start computing something from held experts, without waiting for it."""
@@ -114,7 +118,7 @@ class SlotPool:
         mx.synchronize()
         self._queued, self._leaving = [], []
         for layer, held in enumerate(self.held):
-            self._release(layer, set(held) - self.popularity[layer].best(set(held), self.shares[layer]))
+            self._release(layer, set(held) - self.keepers[layer].trim(held, self.shares[layer]))
         taken = {entry.slot for held in self.held for entry in held.values()}
         self._free = [slot for slot in self._slots if slot not in taken][: self.capacity - len(taken)]
         self._slots = [*taken, *self._free]
@@ -203,8 +207,7 @@ class ExpertCache(SlotPool):
         if self._queued:
             self._finish_queued()  # no wait in a model: these indices were computed from it
         held, needed = self.held[layer], set(indices.ravel().tolist())
-        self.popularity[layer].record(indices)
-        staying = self.popularity[layer].best(needed | set(held), self.shares[layer])
+        staying = self.keepers[layer].visit(indices, held, self.shares[layer])
         self._release(layer, set(held) - staying - needed)
         arriving, ready = self.ahead.claim(layer, needed), needed & set(held)
         missing = deque(sorted(needed - ready - set(arriving)))

@@ -6,12 +6,13 @@ __all__ = ['without_look_ahead', 'with_blind_look_ahead', 'with_lru', 'with_lru_
 # %% ../../../nbs/research/caching/ablations.ipynb #b0c2f2f8
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ...api.model import Model, runtime_of
-from ...storage.policy import Popularity
+from ...storage.policy import FadingCounts
 from ...storage.reader import Extent, Reader, Slot
 
 # %% ../../../nbs/research/caching/ablations.ipynb #94438296
@@ -25,9 +26,8 @@ def with_blind_look_ahead(model: Model) -> None:
 
 
 def with_lru(model: Model) -> None:
-    """Counts that halve with every token rank experts by their last use."""
-    cache = runtime_of(model).engine.cache
-    cache.popularity = [Popularity(cache.store.experts, decay=0.5) for _ in cache.popularity]
+    """Counts that halve with every token rank experts by their last use, and one token's by their uses before."""
+    runtime_of(model).engine.cache.follow(partial(FadingCounts, decay=0.5))
 
 
 def with_lru_alone(model: Model) -> None:

@@ -3,16 +3,17 @@
 # %% auto #0
 __all__ = ['M1', 'Bandwidths', 'Sizes', 'Seconds', 'seconds', 'verify_passes', 'speed_bound']
 
-# %% ../../../nbs/research/caching/bounds.ipynb #d9aabab7
+# %% ../../../nbs/research/caching/bounds.ipynb #41dda10d
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .simulator import POLICIES, Uses
+from ...planning.rates import machine_profile
+from .simulator import Uses
 
-# %% ../../../nbs/research/caching/bounds.ipynb #720b7952
+# %% ../../../nbs/research/caching/bounds.ipynb #7d0361b7
 @dataclass(frozen=True)
 class Bandwidths:
     """A machine, in bytes a second."""
@@ -23,7 +24,8 @@ class Bandwidths:
     decode: float = math.inf  # of decompressed output
 
 
-M1 = Bandwidths(disk=3.5e9, memory=68.25e9)
+_m1 = machine_profile("m1-mini-16gb").rates
+M1 = Bandwidths(_m1.disk, _m1.memory)
 
 
 @dataclass(frozen=True)
@@ -74,12 +76,10 @@ def verify_passes(routes: np.ndarray, drafts: int, acceptance: float) -> np.ndar
     return routes[np.minimum(rows, len(routes) - 1)]
 
 # %% ../../../nbs/research/caching/bounds.ipynb #c807960a
-def speed_bound(uses: Uses, tokens: int, policy: str, slots: int, sizes: Sizes, rates: Bandwidths) -> dict[str, Any]:
-    """The bounds of one policy, whose cache holds experts as they are run."""
-    reads = POLICIES[policy](uses, slots)
+def speed_bound(uses: Uses, tokens: int, reads: int, sizes: Sizes, rates: Bandwidths) -> dict[str, Any]:
+    """The bounds of a cache that makes so many reads, and holds experts as they are run."""
     time = seconds(sizes, rates, len(uses.passes), len(uses), reads, reads * (sizes.stored < sizes.expert))
     return {
-        "policy": policy,
         "drafts": uses.passes.shape[1] - 1,
         "hit_rate": 1 - reads / len(uses),
         "bytes_per_token": reads * sizes.stored / tokens,

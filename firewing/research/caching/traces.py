@@ -4,7 +4,7 @@
 __all__ = ['VERSION', 'MAX_TRACE_BYTES', 'MAX_SLOTS', 'TUNING', 'HELD_OUT', 'TraceError', 'Trace', 'record_trace', 'intercepted',
            'save_trace', 'read_trace']
 
-# %% ../../../nbs/research/caching/traces.ipynb #eb047d79
+# %% ../../../nbs/research/caching/traces.ipynb #cb4fc8ad
 import json
 import zipfile
 import zlib
@@ -23,6 +23,7 @@ from ...base.files import atomic_file, parse_json
 from ...base.host import Progress, no_progress
 from ...loading.engine import Engine
 from ..evidence.provenance import describe_model
+from ...storage.policy import passing_slots
 
 # %% ../../../nbs/research/caching/traces.ipynb #006b8f6a
 VERSION, MAX_TRACE_BYTES, MAX_SLOTS = 1, 64_000_000, 2**20
@@ -44,6 +45,12 @@ class Trace:
     passages: dict[str, int]  # the tokens in each
     ids: np.ndarray
     routes: np.ndarray  # [tokens, layers, top], the router's first choice first
+
+    @property
+    def usual_slots(self) -> int:
+        """A cache for 3/16 of the experts, and for those that pass through."""
+        _, layers, top = self.routes.shape
+        return layers * self.experts * 3 // 16 + passing_slots(top)
 
     def only(self, names: Collection[str], most: int | None = None) -> "Trace":
         """The passages of these names, each cut to `most` tokens."""
@@ -113,9 +120,10 @@ def intercepted(engine: Engine, call: Callable[..., mx.array]) -> Iterator[None]
 _HEADER = {"model": dict, "mode": str, "experts": int, "expert_bytes": int, "dense_bytes": int, "passages": dict}
 
 
-def save_trace(trace: Trace, path: Path) -> None:
+def save_trace(trace: Trace, path: str | Path) -> None:
+    """Write a trace to a file, replacing any that is there."""
     header = json.dumps({"version": VERSION} | {name: getattr(trace, name) for name in _HEADER})
-    with atomic_file(path) as file:
+    with atomic_file(Path(path).expanduser()) as file:
         np.savez_compressed(file, header=np.frombuffer(header.encode(), np.uint8), ids=trace.ids, routes=trace.routes)
 
 
@@ -159,9 +167,9 @@ def _fault(trace: Trace) -> str | None:
     return None if np.diff(np.sort(routes)).all() else "a token chooses one expert twice"
 
 
-def read_trace(path: Path) -> Trace:
+def read_trace(path: str | Path) -> Trace:
     """The trace in a file, checked throughout."""
-    text, ids, routes = _arrays(path)
+    text, ids, routes = _arrays(Path(path).expanduser())
     header = parse_json(text.tobytes(), f"The header of {path}", TraceError)
     if (version := header.get("version") if isinstance(header, dict) else None) != VERSION:
         raise TraceError(f"{path} has version {quoted(version)}; this Firewing reads traces of version {VERSION}.")
