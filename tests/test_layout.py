@@ -38,7 +38,7 @@ def test_each_module_comes_from_the_notebook_of_its_path():
             exported[path.relative_to(ROOT / "nbs").with_suffix("").as_posix()] = found[1].replace(".", "/")
         else:
             assert path.parent.name == "findings" or re.fullmatch(r"nbs/\d0_\w+", f"{path.parent.name}/{path.stem}")
-    assert exported.pop("index") == "__init__"
+    assert (exported.pop("index"), exported.pop("lab/index")) == ("__init__", "lab/__init__")
     assert [name for name, module in exported.items() if name != module or name.startswith("findings/")] == []
     modules = {path.relative_to(ROOT / "firewing").with_suffix("") for path in (ROOT / "firewing").rglob("[!_]*.py")}
     assert {module.as_posix() for module in modules} == set(exported)
