@@ -68,7 +68,8 @@ class Rerun:
 
     def words(self, name: str, known: Iterable[str] | None = None) -> list[str]:
         """A parameter that lists things, between spaces or commas. With `known`, they must be among those."""
-        words = list(dict.fromkeys(re.findall(r"[^\s,]+", str(self.values[name] or ""))))
+        text = re.sub(r"(?i)(?<=\d)\s+(?=[kmgt]?i?b\b)", "", str(self.values[name] or ""))  # 12 GB is one word
+        words = list(dict.fromkeys(re.findall(r"[^\s,]+", text)))
         if known is not None:
             words, known = [word.lower() for word in words], list(known)
             if not words or set(words) - set(known):
