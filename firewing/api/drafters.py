@@ -6,8 +6,10 @@ __all__ = ['DraftSource', 'draft_sources', 'Drafters']
 # %% ../../nbs/api/drafters.ipynb #aea1709c
 import os
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from .options import File, Options
@@ -30,6 +32,14 @@ from ..storage.policy import LEAST_SLOTS
 from ..storage.reader import Slot
 
 # %% ../../nbs/api/drafters.ipynb #5c5ae748
+@contextmanager
+def _drafting_from(where: object) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as cause:
+        raise CheckpointError(f"{where} cannot draft for this model. {cause}") from cause
+
+
 @dataclass(frozen=True)
 class DraftSource:
     """A kind of drafter, and where its weights are."""
@@ -40,11 +50,13 @@ class DraftSource:
     def blueprint(self, target: Blueprint) -> Blueprint:
         """A fresh, unfilled network for a drafter that has weights."""
         assert self.catalog
-        model, head = target.network, target.layout.family.head
-        try:
-            network: Any = head.network(model) if head and self.kind == "mtp" else DFlash(self.catalog.config, model)
-        except CheckpointError as cause:
-            raise CheckpointError(f"{self.catalog.folder} cannot draft for this model. {cause}") from cause
+        head = target.layout.family.head
+        with _drafting_from(self.catalog.folder):
+            network: Any = (
+                head.network(target.network)
+                if head and self.kind == "mtp"
+                else DFlash(self.catalog.config, target.network)
+            )
         return Blueprint(self.catalog, network, target.norms)
 
 # %% ../../nbs/api/drafters.ipynb #fd623e0d
@@ -72,7 +84,8 @@ def draft_sources(draft: File | None, target: Blueprint, progress: Progress = no
         raise RequestError(
             f"draft is {quoted(str(draft), 300)}, but must be none, mtp, lookup, or a DFlash folder or Hub id."
         )
-    catalog = target.catalog if word == "mtp" else read_catalog(locate(draft, progress=progress))
+    fits = _drafting_from(draft)(lambda config: DFlash(config, target.network))
+    catalog = target.catalog if word == "mtp" else read_catalog(locate(draft, progress=progress, check=fits))
     source = DraftSource("mtp" if word == "mtp" else "dflash", catalog)
     source.blueprint(target)
     return [source]
@@ -117,30 +130,30 @@ class Drafters:
         context: int,
         what: str,
         media: MediaInput | None = None,
+        answer: Callable[[int], int] | None = None,
     ) -> tuple[Drafter, int]:
         """Start a request with the first drafter that fits. Returns it, and the longest context that would fit."""
-        for source in sources[:-1]:
-            try:
-                return self._admit(source, options, context, what, media)
-            except BudgetError:
-                continue
-        return self._admit(sources[-1], options, context, what, media)
 
-    def _admit(
-        self, source: DraftSource, options: Options, context: int, what: str, media: MediaInput | None
-    ) -> tuple[Drafter, int]:
+        def admit(source: DraftSource, needs: Drafting) -> int:
+            how = f"drafting with {source.kind} in " * (source.kind != "none")
+            return self.engine.admit(context, how + what, 0, needs, media, answer)
+
+        for source in sources[:-1]:
+            with suppress(BudgetError):
+                return self._admit(source, options, partial(admit, source))
+        return self._admit(sources[-1], options, partial(admit, sources[-1]))
+
+    def _admit(self, source: DraftSource, options: Options, admit: Callable[[Drafting], int]) -> tuple[Drafter, int]:
         engine, drafts = self.engine, MAX_ROWS - 1 if options.draft_tokens is None else options.draft_tokens
         drafts = MAX_ROWS - 1 if options.force_windows else drafts * (source.kind != "none")
         weights = self.weights if self.weights and self.weights.source is source else None
         self.weights = None  # until the request has been admitted
         if source.kind == "none":
-            return Drafter(), engine.admit(context, what, drafting=Drafting(drafts), media=media)
-        what = f"drafting with {source.kind} in {what}"
+            return Drafter(), admit(Drafting(drafts))
         if source.kind == "lookup":
-            needs = replace(Drafting(drafts), footprint=WorkingBytes(0, LOOKUP_TOKEN_BYTES, 0, 0))
-            return Lookup(), engine.admit(context, what, drafting=needs, media=media)
+            return Lookup(), admit(Drafting(drafts, footprint=WorkingBytes(0, LOOKUP_TOKEN_BYTES, 0, 0)))
         weights = weights or _Weights(source, engine)
-        longest = engine.admit(context, what, drafting=weights.needs(drafts), media=media)
+        longest = admit(weights.needs(drafts))
         if not weights.filled:
             weights.fill(engine, self.progress)
         self.weights = weights

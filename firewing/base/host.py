@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from .containers import cores_allowed, memory_left
 from .errors import FirewingError
 from .settings import settings
 from .sizes import format_size
@@ -44,14 +45,14 @@ def peak_footprint() -> int:
 
 # %% ../../nbs/base/host.ipynb #38e6d395
 def available_memory() -> int:
-    """Bytes that could be taken without pushing other programs into swap."""
-    return psutil.virtual_memory().available
+    """Bytes that could be taken without pushing other programs into swap, or passing a container's limit."""
+    return min([psutil.virtual_memory().available, *memory_left()])
 
 
 def core_count() -> int:
     """Physical cores that this process may use. A second thread on a core adds no memory bandwidth."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, max(2, psutil.cpu_count(logical=False) or allowed))
+    return min(allowed, max(2, psutil.cpu_count(logical=False) or allowed), *cores_allowed())
 
 # %% ../../nbs/base/host.ipynb #493762ad
 def return_freed_memory() -> None:

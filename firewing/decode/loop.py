@@ -53,9 +53,7 @@ class Request:
     @property
     def takes_the_largest(self) -> bool:
         """Whether the largest logit is the pick, which saves copying a whole vocabulary."""
-        s = self.sampling
-        penalties = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty
-        return not (s.temperature or penalties or self.constraint)
+        return not (self.sampling.temperature or self.sampling.adjusts or self.constraint)
 
     def scores(self, logits: np.ndarray, answer: Sequence[int]) -> np.ndarray:
         """What the token after `answer` is chosen from."""
@@ -160,14 +158,14 @@ def windows(
     conversation: Conversation | None = None,
 ) -> Generator[Window, None, None]:
     """The windows of an answer. A stop token is the last token that they emit."""
-    network, drafter, chooser = runner.network, drafter or Drafter(), WidthChooser()
-    conversation = conversation or Conversation(network.new_state(), drafter, Opening(), {})
+    network, chooser = runner.network, WidthChooser()
+    conversation = conversation or Conversation(network.new_state(), drafter or Drafter(), Opening(), {})
     state, random, text = conversation.state, np.random.default_rng(request.seed), list(request.prompt)
     first, conversation.resting = _recorded(request, text), False
     if ids := text[len(state) : -1 if first and first.tokens else None]:
-        output = prefill(runner, ids, state, progress, drafter, conversation)
+        output = prefill(runner, ids, state, progress, conversation.drafter, conversation)
     while True:
-        conversation.resting = False
+        conversation.resting, drafter = False, conversation.drafter or Drafter()
         started, position, answer = time.perf_counter(), len(text) - 1, text[len(request.prompt) :]
         live = _propose(request, drafter, chooser, text, random) if answer else Proposal()
         recorded = _recorded(request, text)

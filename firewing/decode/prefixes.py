@@ -7,7 +7,7 @@ __all__ = ['KEY_BYTES', 'MAX_CONVERSATIONS', 'Mark', 'rows_of', 'only_rows', 'ma
 # %% ../../nbs/decode/prefixes.ipynb #df219372
 import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -122,6 +122,12 @@ class Conversation:
     def rest(self) -> None:
         """Hear that a window is over. Nothing changes until `resting` is cleared."""
         self.sound, self.resting = len(self.state), True
+
+    def stop_drafting(self) -> None:
+        """Go on without the drafter, and let go of all that it remembered."""
+        self.drafter, self.opening = Drafter(), replace(self.opening, lineage=None)
+        self.places = {n: place._replace(marks=place.marks[:1]) for n, place in self.places.items()}
+        self.weigh()
 
     def finish(self) -> None:
         """Keep what can be taken up again, and let go of the rest."""

@@ -6,9 +6,11 @@ __all__ = ['WORKING_BYTES', 'CONTEXT_SHARE', 'RESIDENT_ROWS', 'PassDemand', 'Led
 
 # %% ../../nbs/loading/ledger.ipynb #316dd5e8
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..base.errors import BudgetError
+from ..base.room import too_small
 from ..base.sizes import format_size
 from ..models.decoder import BLOCK_ROWS, WorkingBytes
 from ..models.state import capacity_for
@@ -37,6 +39,7 @@ class Ledger:
     vocabulary: int
     footprint: WorkingBytes
     loaded: int = 0  # the process and the dense weights at loading
+    answer: Callable[[int], int] | None = None  # the bytes that a reply has gathered, by the length of the context
 
     @property
     def resident_tokens(self) -> int:
@@ -67,7 +70,7 @@ class Ledger:
             "process": self.process,
             "reserve": self.reserve,
             "dense weights": self.dense,
-            "context": working.fixed_state + resident + 100 * tokens,
+            "context": working.fixed_state + resident + 100 * tokens + (self.answer(tokens) if self.answer else 0),
             "workspace": demand.rows * working.held_row + layer_in_hand + 64 * self.vocabulary + demand.extra,
         }
 
@@ -100,15 +103,12 @@ def longest_context(ledger: Ledger, limit: int, extra: int = 0) -> int:
     return bisect_left(range(1, limit + 1), True, key=lambda n: ledger.slots(PassDemand(n, 1, extra)) < LEAST_SLOTS)
 
 # %% ../../nbs/loading/ledger.ipynb #2f779d83
-def require_room(ledger: Ledger, demand: PassDemand, what: str) -> None:
+def require_room(ledger: Ledger, demand: PassDemand, what: str, advice: str = "") -> None:
     """Refuse work that does not fit even beside the smallest cache."""
     if ledger.slots(demand) < min(LEAST_SLOTS, ledger.all_slots):
         items = ", ".join(f"{name} {format_size(size)}" for name, size in ledger.items(demand).items())
         enough = replace(ledger, budget=ledger.peak(demand))
         while enough.peak(demand) > enough.budget:  # a larger budget keeps more of the context in memory
             enough = replace(enough, budget=enough.peak(demand))
-        least = format_size(enough.budget + 4_000_000, round_up=True)
-        raise BudgetError(
-            f"A memory budget of {format_size(ledger.budget)} is too small for {what}. It needs at least {least} "
-            f"({items}, expert cache {format_size(LEAST_SLOTS * ledger.slot)})."
-        )
+        cache = format_size(LEAST_SLOTS * ledger.slot)
+        raise BudgetError(f"{too_small(ledger.budget, enough.budget, what)} ({items}, expert cache {cache}).{advice}")

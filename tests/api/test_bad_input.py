@@ -67,7 +67,6 @@ def model():
         ("\ud800", {}, "not valid Unicode"),
         ([{"content": "Hello"}], {}, "needs a role"),
         ([1] * 4096, {}, "too long for this model"),
-        ("Hello", {"max_tokens": 4096}, "too long for this model"),
         ("Hello", {"max_tokens": 0}, "max_tokens is 0"),
         ("Hello", {"temperature": float("nan")}, "temperature is nan"),
         ("Hello", {"top_p": 2}, "top_p is 2"),
