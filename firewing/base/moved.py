@@ -6,7 +6,6 @@ __all__ = ['MOVED', 'keep_moved_imports']
 # %% ../../nbs/base/moved.ipynb #931e1196
 import sys
 from importlib import import_module
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -37,13 +36,16 @@ MOVED = {
 }
 
 # %% ../../nbs/base/moved.ipynb #494f4283
-class _Forwarder(MetaPathFinder, Loader):
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
+class _Forwarder:
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if not name.startswith("firewing.") or (old := name.removeprefix("firewing.")) not in MOVED:
             return None
-        spec = ModuleSpec(name, self, is_package=True)
+        spec = ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         spec.submodule_search_locations = [str(Path(errors.__file__).parents[1].joinpath(*old.split(".")))]
         return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Leave it to Python."""
 
     def exec_module(self, module: ModuleType) -> None:
         def forward(name: str) -> Any:
