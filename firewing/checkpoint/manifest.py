@@ -7,14 +7,16 @@ __all__ = ['VERSION', 'MANIFEST_FILE', 'JOURNAL_FILE', 'SOURCE_LOCK_FILE', 'Entr
 # %% ../../nbs/checkpoint/manifest.ipynb #10054ace
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import xxhash
+from msgspec import Meta, Struct
 
 from ..base.errors import CheckpointError, quoted
-from ..base.files import atomic_file, read_object
+from ..base.files import Count, as_shape, atomic_file, read_object
+from .headers import DTYPE_BYTES
 
 # %% ../../nbs/checkpoint/manifest.ipynb #0aa7630a
 VERSION = 1
@@ -65,6 +67,56 @@ def records_of(file: Entry) -> Iterator[tuple[str, list[Any]]]:
     for unit in file["units"]:
         yield from ((record_name(unit, number), record) for number, record in enumerate(unit["records"]))
 
+# %% ../../nbs/checkpoint/manifest.ipynb #40d5b6f5
+_Name = Annotated[str, Meta(pattern=r"\A(?!(.*/)?\.\.(/|\Z))[^/\x00][^\x00]*\Z")]  # of a file inside the pack
+_Size = Annotated[int, Meta(ge=0, lt=2**62)]
+_Positive = Annotated[int, Meta(ge=1, lt=2**62)]
+_Dense, _Rows = tuple[_Size, _Size, Count, str, _Size], tuple[_Size, _Size, Count, str, _Positive]
+_Expert = tuple[_Size, _Size, Count, str, _Size, str, _Size, str, _Size]
+_Compressed = tuple[_Size, _Size, Count, str, _Size, str, _Size, str, _Size, _Size]
+
+
+class _Unit(Struct, forbid_unknown_fields=True):
+    kind: Literal["dense", "table", "experts"]
+    name: str
+    tensors: list[str]
+    records: Annotated[list[list], Meta(min_length=1)]
+    shape: list[_Size] = []
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    name: _Name
+    size: _Size
+    checksum: Count
+    header: tuple[_Size, _Size, Count]
+    units: list[_Unit]
+
+
+class _Manifest(Struct, forbid_unknown_fields=True):
+    version: int
+    format: str
+    mode: Literal["exact", "modified"]
+    norms: Literal["raw", "shifted"]
+    tensors: dict[str, tuple[str, list[_Size]]]
+    side_files: dict[_Name, Count]
+    files: list[_File]
+
+# %% ../../nbs/checkpoint/manifest.ipynb #862a05be
+def _check_shape(value: dict[str, Any], path: Path) -> None:
+    remedy = "Copy the pack again, or make it anew with `firewing pack`."
+    listed = as_shape(value, _Manifest, path, CheckpointError, remedy)
+    units = [unit for file in listed.files for unit in file.units]
+    for unit in units:
+        expert: Any = _Compressed if len(unit.records[0]) > 9 else _Expert
+        record, axes = {"dense": (_Dense, 0), "table": (_Rows, 2), "experts": (expert, 3)}[unit.kind]
+        as_shape(unit.records, list[record], f"{path}, the records of {quoted(unit.name)}", CheckpointError, remedy)  # type: ignore[valid-type]
+        if len(unit.shape) != axes or len(unit.records) != (unit.shape[0] if unit.kind == "experts" else 1):
+            raise CheckpointError(f"{path}: the shape of {quoted(unit.name)} does not fit its records. {remedy}")
+    held = {name for unit in units for name in unit.tensors}
+    typed = {name for name, (dtype, _) in listed.tensors.items() if dtype in DTYPE_BYTES}
+    if faulty := (held | listed.tensors.keys()) - (held & typed):
+        raise CheckpointError(f"{path}: {quoted(min(faulty))} lacks a record or a known dtype. {remedy}")
+
 # %% ../../nbs/checkpoint/manifest.ipynb #a99a320a
 def _text(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
@@ -82,7 +134,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise CheckpointError(f"{path} is of version {quoted(version)}, and this Firewing reads packs of {VERSION}.")
     if value.pop("checksum", None) != checksum(_text(value)):
         raise damaged(path, "manifest")
-    return Manifest(**{key: entry for key, entry in value.items() if key != "version"})
+    _check_shape(value, path)
+    return Manifest(*(value[field.name] for field in fields(Manifest)))
 
 # %% ../../nbs/checkpoint/manifest.ipynb #24d5a319
 def _check_data_file(path: Path, file: Entry) -> None:

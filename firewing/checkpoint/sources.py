@@ -12,7 +12,7 @@ from pathlib import Path
 from ..base.errors import CheckpointError, FirewingError, quoted
 from ..base.files import read_text
 from ..base.host import Progress, no_progress
-from ..base.settings import settings
+from ..base.settings import setting, settings
 from .catalog import INDEX_FILE, read_index
 from .hub import ConfigCheck, cache_folder, download, download_side_files, missing_side_files
 from .verification import recall
@@ -22,8 +22,8 @@ Source = str | os.PathLike[str] | None
 # %% ../../nbs/checkpoint/sources.ipynb #0efb0495
 def pinned_revision(repository: str) -> str | None:
     """The revision that `settings.ini` fixes for a Hub id."""
-    model, target = settings()["model"], settings()["target"]
-    return {model["default"]: model["revision"], target["model"]: target["revision"]}.get(repository)
+    sections = {setting("model", "default"): "model", setting("target", "model"): "target"}
+    return settings()[sections[repository]].get("revision") if repository in sections else None
 
 
 def parse_hub_id(name: str) -> tuple[str, str] | None:
@@ -75,7 +75,7 @@ def locate(
 
     With `partial`, a download that lacks files is returned as it is. `check` may refuse a config before its download.
     """
-    name = settings()["model"]["default"] if source is None else os.fspath(source)
+    name = setting("model", "default") if source is None else os.fspath(source)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         return _only_snapshot(path) if (path / "snapshots").is_dir() else path
@@ -100,7 +100,7 @@ def locate(
 # %% ../../nbs/checkpoint/sources.ipynb #01d8d09b
 def is_absent_target(source: str | None) -> bool:
     """Whether `source` is the target's Hub id, at its pinned revision, and the target is not all here."""
-    target = settings()["target"]
+    target = {key: setting("target", key) for key in ("model", "revision")}
     if source is None or os.path.exists(source):
         return False
     named = source.lower() in (target["model"].lower(), f"{target['model']}@{target['revision']}".lower())

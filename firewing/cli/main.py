@@ -7,22 +7,26 @@ __all__ = ['COMMANDS', 'build_app', 'main']
 import inspect
 import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from importlib import import_module
-from importlib.metadata import version
-from typing import Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Annotated, Any
 
 from ..base.errors import FirewingError
-from .terminal import Norms, harmless
-from ..loading.norms import chosen_norms
+
+if TYPE_CHECKING:
+    import typer
 
 # %% ../../nbs/cli/main.ipynb #7da24299
 def _with_norms(command: Callable[..., None]) -> Callable[..., None]:
+    from firewing.cli.terminal import Norms
+    from firewing.loading.norms import chosen_norms
+
     if "memory" not in (signature := inspect.signature(command)).parameters:
         return command
 
@@ -46,28 +50,29 @@ _MODULES = {
     "evidence": "check score bench gates publish",
     "trial": "cases trial audit",
     "routes": "routes",
+    "lab": "perplexity",
     "laboratory": "replay overlap windows",
     "diffusion": "evaluate compare",
 }
 COMMANDS = {command: module for module, commands in _MODULES.items() for command in commands.split()}
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"firewing {version('firewing')}")
-        raise typer.Exit
-
-
-def _root(
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
-    """Run mixture-of-experts models far larger than memory, by streaming them from SSD."""
-
-
-def build_app(arguments: list[str]) -> typer.Typer:
+def build_app(arguments: list[str]) -> "typer.Typer":
     """The application, with every command or just the one in `arguments`."""
+    import typer
+
+    def show_version(asked: bool) -> None:
+        if asked:
+            print(f"firewing {import_module('firewing').__version__}")
+            raise typer.Exit
+
+    def root(
+        _: Annotated[bool, typer.Option("--version", callback=show_version, help="Show the version.")] = False,
+    ) -> None:
+        """Run mixture-of-experts models far larger than memory, by streaming them from SSD."""
+
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_root)
+    app.callback()(root)
     for name in arguments[:1] if arguments[:1] and arguments[0] in COMMANDS else COMMANDS:
         command = getattr(import_module(f"firewing.cli.{COMMANDS[name]}"), name)
         if "diffusion" in inspect.signature(command).parameters:
@@ -76,18 +81,52 @@ def build_app(arguments: list[str]) -> typer.Typer:
     return app
 
 # %% ../../nbs/cli/main.ipynb #129c9412
+@contextmanager
+def _interrupt_ends_the_process() -> Iterator[None]:
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if ours := usual and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# %% ../../nbs/cli/main.ipynb #5b0a7379
+def _prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            os.set_inheritable(descriptor := os.open(os.devnull, os.O_RDWR), True)  # the lowest number that is free
+            setattr(sys, name, os.fdopen(descriptor, mode, errors="backslashreplace"))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a character that a table or answer has
+
+
+def _flush_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+# %% ../../nbs/cli/main.ipynb #9c3adab9
 def main(arguments: list[str] | None = None) -> None:
     """The `firewing` command."""
     arguments = sys.argv[1:] if arguments is None else arguments
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"  # type: ignore[assignment]
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a character that a table or answer has
     try:
-        build_app(arguments)(arguments, prog_name="firewing")
+        with _interrupt_ends_the_process():
+            _prepare_streams()
+            app = build_app(arguments)
+        try:
+            app(arguments, prog_name="firewing")
+        finally:
+            _flush_output()
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (FirewingError, OSError, MemoryError, UnicodeError) as error:
+        from firewing.cli.terminal import harmless
+
         sys.exit(f"Error: {harmless(str(error)) or 'the machine is out of memory.'}")

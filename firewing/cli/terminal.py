@@ -34,7 +34,8 @@ def budget_of(memory: str | None) -> int | None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False, default=str))
+    json.dump(value, sys.stdout, allow_nan=False, default=str)  # piecewise, since a reply may be megabytes long
+    print()
 
 # %% ../../nbs/cli/terminal.ipynb #dda839ce
 def harmless(text: str) -> str:

@@ -11,10 +11,10 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import CheckpointError
+from ..base.errors import CheckpointError, quoted
 from ..checkpoint.catalog import Catalog
 from ..checkpoint.headers import Tensor
-from ..checkpoint.manifest import Entry, is_pack, open_pack, record_name
+from ..checkpoint.manifest import Entry, damaged, is_pack, open_pack, record_name
 from .layout import Layout
 from ..models.families import family_of
 from ..ops.weights import Encoding
@@ -32,7 +32,12 @@ def spelled(e: Encoding) -> str:
 
 @lru_cache(maxsize=256)
 def encoding_of(spelling: str, rows: int, cols: int) -> Encoding:
-    format, *rest = spelling.split()
+    format, *rest = spelling.split(" ")
+    if format not in FORMS or " ".join(rest) not in [" ".join(map(str, it)) for it in FORMS[format].variants or [()]]:
+        raise CheckpointError(
+            f"The pack holds weights in the form {quoted(spelling)}, which this Firewing does not know. "
+            "Upgrade Firewing, or pack the model again."
+        )
     return Encoding(format, rows, cols, int(rest[0]), int(rest[1]), rest[2]) if rest else Encoding(format, rows, cols)
 
 
@@ -44,6 +49,10 @@ def laid_out(file: Path, offset: int, listed: Sequence[Any], shapes: Sequence[tu
         for size in FORMS[encoding.format].written_sizes(encoding, length):
             parts.append(Extent(file, start, size))
             start += size + -size % 64
+        if parts[-1].offset + parts[-1].size > offset + length or length < sum(
+            FORMS[encoding.format].part_sizes(encoding)
+        ):
+            raise damaged(file, f"at offset {offset:,}", f"is too short for its form, {spelling}")
         matrices.append(Stored(encoding, tuple(parts)))
         offset += length
     return matrices
@@ -56,6 +65,8 @@ def _seal(file: Path, unit: Entry, number: int) -> Seal:
 
 def _expert_record(file: Path, unit: Entry, shapes: Sequence[tuple[int, int]], n: int) -> Record:
     seal, listed, landing = _seal(file, unit, n), unit["records"][n][3:9], unit["records"][n][9:]
+    if not landing and sum(listed[1::2]) > seal.extent.size:
+        raise damaged(file, seal.name, "is shorter than its matrices")
     if landing:
         return CompressedRecord(laid_out(file, 0, listed, shapes), seal, sum(listed[1::2]), landing[0])
     return Record(laid_out(file, seal.extent.offset, listed, shapes), seals=[seal])

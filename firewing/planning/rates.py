@@ -19,7 +19,7 @@ import numpy as np
 
 from ..base.errors import RequestError, quoted
 from ..base.host import state_folder
-from ..base.settings import settings
+from ..base.settings import number_in, setting, settings
 from ..base.sizes import parse_size
 from ..loading.blueprint import read_blueprint
 from ..loading.target import TEXT
@@ -109,11 +109,25 @@ class Machine:
     rates: MachineRates
 
 
+_SIZE = parse_size, "a size such as 16GiB or 3.5GB"
+_PROFILE: dict[str, tuple[Any, ...]] = {
+    "name": (),
+    **dict.fromkeys(("memory", "budget", "disk_per_second", "memory_per_second"), _SIZE),
+    "flops": (number_in(1, 1e30), "a positive number such as 2.6e12"),
+    "layer_seconds": (number_in(0, 60), "a number of seconds from 0 to 60"),  # may be left out
+}
+
+
 def machine_profile(key: str) -> Machine:
-    known = [section.removeprefix("machine ") for section in settings() if section.startswith("machine ")]
-    if (key := key.strip().lower()) not in known:
-        raise RequestError(f"There is no machine profile {quoted(key)}. There is {', '.join(known)}.")
-    it = settings()[f"machine {key}"]
-    disk, memory = parse_size(it["disk_per_second"]), parse_size(it["memory_per_second"])
-    rates = MachineRates(disk, memory, float(it["flops"]), layer_seconds=float(it.get("layer_seconds", "0")))
-    return Machine(it["name"], parse_size(it["memory"]), parse_size(it["budget"]), rates)
+    known = {name[8:].strip().lower(): name for name in settings() if name.lower().startswith("machine ")}
+    if (section := known.get(key.strip().lower())) is None:
+        raise RequestError(f"There is no machine profile {quoted(key)}. There is {', '.join(known) or 'none'}.")
+    if unknown := sorted(set(given := settings()[section]) - set(_PROFILE)):
+        raise RequestError(f"settings.ini: [{section}] has {quoted(unknown[0])}, but takes {', '.join(_PROFILE)}.")
+    it = {
+        name: setting(section, name, *how) for name, how in _PROFILE.items() if name in given or name != "layer_seconds"
+    }
+    if it["budget"] > it["memory"]:
+        raise RequestError(f"settings.ini: the budget in [{section}] is more than its memory.")
+    rates = MachineRates(it["disk_per_second"], it["memory_per_second"], it["flops"], 0.0, it.get("layer_seconds", 0.0))
+    return Machine(it["name"], it["memory"], it["budget"], rates)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.settings import settings
+from ..base.settings import number_in, setting, settings
 from ..loading.blueprint import Blueprint
 from .rates import MachineRates
 from ..storage.cache import ExpertStore
@@ -31,12 +31,16 @@ class Routing:
         return float(np.interp(held, shares, hits).mean())
 
 
+def _points(text: str) -> list[tuple[float, float]]:
+    read = number_in(0, 1)
+    return sorted((read(share), read(hits)) for share, hits in map(str.split, text.rstrip(",").split(",")))
+
+
 def routing_of(config: Mapping[str, Any]) -> Routing:
     if (section := f"routing {config['model_type'].removesuffix('_text')}") not in settings():
         return Routing("the share of the experts that the cache holds, since no routes are measured", [], 0.0)
-    it = settings()[section]
-    points = [(float(share), float(hits)) for share, hits in map(str.split, it["hits"].split(","))]
-    return Routing(it["source"], points, float(it["recall"]))
+    points = setting(section, "hits", _points, "pairs of shares from 0 to 1, such as 0.25 0.45, 0.5 0.75")
+    return Routing(setting(section, "source"), points, setting(section, "recall", number_in(0, 1), "from 0 to 1"))
 
 # %% ../../nbs/planning/speed.ipynb #0f089848
 @dataclass(frozen=True)

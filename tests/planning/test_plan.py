@@ -7,11 +7,12 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 import zstandard
-from conftest import FIXTURES
+from conftest import FIXTURES, ROOT
 
 from firewing.base.errors import FirewingError
 from firewing.checkpoint.catalog import read_catalog
 from firewing.checkpoint.lock import make_lock
+from firewing.base.settings import settings
 from firewing.cli.main import main
 from firewing.loading.census import component_of, take_census
 from firewing.loading.target import described_catalog, target_catalog
@@ -121,8 +122,7 @@ def test_the_target_machine_gives_a_bound(command):
     assert plan["disk"]["missing_bytes"] == 359_999_963_128 and plan["disk"]["reserve_bytes"] > 0
 
 
-def test_the_longest_context_is_the_edge(monkeypatch):
-    monkeypatch.setattr("firewing.planning.plan.footprint", lambda: 10**8)
+def test_the_longest_context_is_the_edge():
     longest = make_plan(TARGET, 10**10, machine=MINI).memory["longest_context"]
     assert make_plan(TARGET, 10**10, longest, MINI).refusal is None
     assert "needs at least" in make_plan(TARGET, 10**10, longest + 1, MINI).refusal
@@ -146,3 +146,51 @@ def test_a_small_budget_is_shown_and_refused(command):
 def test_impossible_requests(options, cause):
     with pytest.raises(FirewingError, match=cause):
         make_plan(TARGET, machine=MINI, **options)
+
+
+def test_a_profiles_plan_does_not_depend_on_the_process_that_makes_it(monkeypatch):
+    before = make_plan(TARGET, machine=MINI)
+    monkeypatch.setattr("firewing.planning.plan.footprint", lambda: 10**9)
+    assert make_plan(TARGET, machine=MINI) == before
+
+
+@pytest.fixture
+def edited_settings(tmp_path, monkeypatch):
+    def edit(old, new):
+        assert old in (text := (ROOT / "settings.ini").read_text())
+        (tmp_path / "settings.ini").write_text(text.replace(old, new))
+        monkeypatch.setattr("firewing.base.settings.carried_file", lambda name: tmp_path / name)
+        settings.cache_clear()
+
+    yield edit
+    settings.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("name = 16 GB M1 Mac mini", "", r"name in \[machine m1-mini-16gb\] is missing"),
+        ("budget = 12GiB", "budget = 12", "budget in .* is '12', but must be a size"),
+        ("budget = 12GiB", "budget = 20GiB", "more than its memory"),
+        ("flops = 2.6e12", "flops = 2,6e12", "flops in .* must be a positive number"),
+        ("flops = 2.6e12", "flops = 0", "flops in .* must be a positive number"),
+        ("layer_seconds = 0.0035", "layer_seconds = nan", "layer_seconds in"),
+        ("layer_seconds =", "layer_second =", "has 'layer_second'"),
+        ("flops = 2.6e12", "flops = 1\nflops = 2", "'flops' .* already exists"),
+        ("flops = 2.6e12", "flops 2.6e12", "line +[0-9]+.*flops"),
+        ("0.0195 0.34,", "0.0195,", "hits in .* must be pairs"),
+        ("recall = 0.595", "recall = 59.5", "recall in"),
+    ],
+)
+def test_a_fault_in_the_settings_is_named(edited_settings, old, new, cause):
+    edited_settings(old, new)
+    with pytest.raises(FirewingError, match=cause):
+        make_plan(str(FIXTURES / "qwen-small"), machine=machine_profile("m1-mini-16gb"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("[machine m1-mini-16gb]", "[Machine M1-Mini-16GB]"), ("= 2.6e12", "= 2.6e12  # peak")]
+)
+def test_a_profile_may_be_typed_freely(edited_settings, old, new):
+    edited_settings(old, new)
+    assert machine_profile("m1-mini-16gb") == MINI

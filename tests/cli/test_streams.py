@@ -1,0 +1,120 @@
+"""What the command line does with its standard streams, and with an early Ctrl-C."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from conftest import FIXTURES, ROOT
+
+from firewing.api.model import Model
+from firewing.api.unloaded import UnloadedModel
+from firewing.cli.main import main
+
+SMALL, ASKED, NOTES = FIXTURES / "granite-small", "Sum up.", "Buy milk.\n"
+JOINED = f"{ASKED}\n\n{NOTES}"
+both = pytest.mark.parametrize("command", ["generate", "tokenize"])
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """The prompt's ids, or else the error, and what went to standard error."""
+
+    def run(command, stdin, *arguments):
+        brief = ["--max-tokens", "1"] * (command == "generate")
+        with open(stdin) as stream, pytest.raises(SystemExit) as ended:
+            monkeypatch.setattr("sys.stdin", stream)
+            main([command, *map(str, arguments), "--model", str(SMALL), "--json", *brief])
+        out, err = capsys.readouterr()
+        return ended.value.code or json.loads(out)["prompt_ids"], err
+
+    return run
+
+
+def ids(text):
+    return UnloadedModel(SMALL).prompter.ids(text)
+
+
+def piped(text):
+    reading, writing = os.pipe()
+    with open(writing, "w") as pipe:
+        pipe.write(text)
+    return reading
+
+
+@both
+def test_a_file_or_a_full_pipe_joins_the_prompt(run, command, tmp_path):
+    (file := tmp_path / "notes").write_bytes(b"\xef\xbb\xbfBuy milk.\r\n")
+    assert run(command, file, ASKED) == run(command, piped(NOTES), ASKED) == (ids(JOINED), "")
+    assert run(command, file) == run(command, file, "-") == (ids(NOTES), "")
+    assert run(command, file, ASKED, "--no-stdin") == (ids(ASKED), "")
+    assert run(command, piped(""), ASKED) == run(command, os.devnull, ASKED) == (ids(ASKED), "")
+    assert "prompt is empty" in run(command, file, "--no-stdin")[0]
+    assert "--no-stdin" in run(command, file, "-", "--no-stdin")[0]
+
+
+@both
+def test_a_silent_pipe_gets_a_notice_and_is_not_waited_for(run, command):
+    reading, writing = os.pipe()
+    with open(writing, "w"):
+        found, notice = run(command, os.dup(reading), ASKED)
+        assert found == ids(ASKED) and "--stdin waits for it" in notice
+        assert run(command, reading, ASKED, "--no-stdin") == (ids(ASKED), "")
+
+
+@pytest.mark.parametrize("command, loader", [("generate", Model), ("tokenize", UnloadedModel)])
+def test_text_that_arrives_while_the_model_loads_joins_the_prompt(run, command, loader, monkeypatch):
+    (reading, writing), load, expected = os.pipe(), loader.__init__, ids(JOINED)
+
+    def slowly(*arguments, **options):
+        load(*arguments, **options)
+        with open(writing, "w") as pipe:
+            pipe.write(NOTES)
+
+    monkeypatch.setattr(loader, "__init__", slowly)
+    assert run(command, reading, ASKED) == (expected, "")
+
+
+@both
+def test_stdin_reads_a_pipe_that_does_not_look_ready(run, command, monkeypatch):
+    monkeypatch.setattr("firewing.cli.prompt._is_ready", lambda: False)
+    assert run(command, piped(NOTES), ASKED, "--stdin") == (ids(JOINED), "")
+
+
+def test_input_that_cannot_join_is_named_and_left_unread(run, tmp_path):
+    (file := tmp_path / "ids").write_text("1 2 3")
+    found, notice = run("generate", os.dup(reading := piped(NOTES)), "--ids", file)
+    with open(reading) as rest:
+        assert found == [1, 2, 3] and "--ids is the whole prompt" in notice and rest.read() == NOTES
+    assert "--stdin or --ids" in run("generate", os.devnull, "--ids", file, "--stdin")[0]
+    assert run("generate", file, "--ids", file) == ([1, 2, 3], "")
+
+
+def shell(arguments, before=""):
+    script = f"{before}\nfrom firewing.cli.main import main; main()"
+    command = ["sh", "-c", f'exec "$0" -c "$1" {arguments}', sys.executable, script]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, input="")
+
+
+@pytest.mark.parametrize("closed", [">&-", "<&-", "2>&-"])
+def test_a_closed_stream_is_like_an_empty_one(closed):
+    done = shell(f"generate Hi --model fixtures/granite-small --max-tokens 2 --ignore-eos {closed}")
+    assert done.returncode == 0 and "tokens/s" not in done.stdout and bool(done.stdout) == (closed != ">&-")
+    assert len(done.stderr.splitlines()) == (closed != "2>&-")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_output_that_cannot_be_written_is_one_error():
+    done = shell("tokenize Hi --model fixtures/granite-small >/dev/full")
+    assert done.returncode == 1 and done.stderr == "Error: [Errno 28] No space left on device\n"
+
+
+@pytest.mark.parametrize("module", ["typer", "numpy", "mlx.core"])
+def test_ctrl_c_during_a_slow_import_ends_quietly(module):
+    interrupt = f"lambda event, it: event == 'import' and it[0] == {module!r} and signal.raise_signal(2)"
+    done = shell(
+        "generate Hi",
+        f"import signal, sys; signal.signal(2, signal.default_int_handler); sys.addaudithook({interrupt})",
+    )
+    assert (done.returncode, done.stderr) == (130, "")
