@@ -10,9 +10,9 @@ import zstandard
 from conftest import FIXTURES, ROOT
 
 from firewing.base.errors import FirewingError
+from firewing.base.settings import settings
 from firewing.checkpoint.catalog import read_catalog
 from firewing.checkpoint.lock import make_lock
-from firewing.base.settings import settings
 from firewing.cli.main import main
 from firewing.loading.census import component_of, take_census
 from firewing.loading.target import described_catalog, target_catalog
