@@ -13,8 +13,9 @@ from typing import Any, TypedDict
 
 from ..base.errors import CheckpointError, RequestError, quoted
 from ..base.files import read_object
-from ..chat.template import thinking_options
-from ..chat.tokenizer import MAX_TOP_LOGPROBS
+from ..chat.shield import mended
+from ..chat.template import named_tokens, thinking_options
+from ..chat.tokenizer import MAX_TOP_LOGPROBS, Tokenizer
 from ..chat.tools import checked_choice, checked_format, checked_tools
 from ..decode.drafts import MAX_ROWS
 from ..decode.sampling import Sampling, check_number, default_sampling
@@ -47,6 +48,9 @@ class GenerateOptions(TypedDict, total=False):
     # Chat
     thinking: bool | None
     reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    parse_special: bool | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
@@ -77,6 +81,23 @@ class GenerateOptions(TypedDict, total=False):
     repetition_cut: bool | None
 
 # %% ../../nbs/api/options.ipynb #d3e01ab0
+def _plain(given: dict[str, Any]) -> dict[str, Any]:
+    given |= {
+        name: mended(given[name]) for name in ("tools", "response_format", "chat_template_kwargs") if name in given
+    }
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    if isinstance(seed := given.get("seed"), Integral) and seed == -1:  # "any", to llama.cpp and vLLM
+        given["seed"] = None
+    arguments = given.get("chat_template_kwargs", {})
+    if not isinstance(arguments, dict) or not all(isinstance(name, str) for name in arguments):
+        raise RequestError(f"chat_template_kwargs is {quoted(arguments)}, but must be an object.")
+    for theirs, ours in (("enable_thinking", "thinking"), ("reasoning_effort", "reasoning_effort")):
+        if (value := arguments.pop(theirs, None)) is not None:
+            given.setdefault(ours, value)
+    return given
+
+# %% ../../nbs/api/options.ipynb #720d7d8b
 @dataclass(frozen=True)
 class Options:
     sampling: Sampling = Sampling()
@@ -90,6 +111,9 @@ class Options:
     mtp_norm: str = MTP_NORMS[0]
     thinking: bool | None = None  # None: as the template has it
     reasoning_effort: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool | None = None
+    parse_special: bool | None = None  # whether control tokens that messages spell are read as tokens
     tools: Sequence[Mapping[str, Any]] = ()
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = None
@@ -124,7 +148,14 @@ class Options:
         for name in ("observer", "cancelled"):
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise RequestError(f"{name} is {quoted(value)}, but must be a function.")
-        for name in ("thinking", "parallel_tool_calls", "logprobs", "reuse_prefix"):
+        for name in (
+            "thinking",
+            "parallel_tool_calls",
+            "logprobs",
+            "reuse_prefix",
+            "continue_final_message",
+            "parse_special",
+        ):
             if not isinstance(value := getattr(self, name), bool | None):
                 raise RequestError(f"{name} is {quoted(value)}, but must be true or false.")
         if self.top_logprobs is not None:
@@ -144,17 +175,13 @@ class Options:
         sampling, known = [it.name for it in fields(Sampling)], GenerateOptions.__annotations__
         if unknown := [name for name in changes if name not in known]:
             raise RequestError(f"{quoted(unknown[0])} is not an option. The options are {', '.join(known)}.")
-        given = {name: value for name, value in changes.items() if value is not None}
-        if isinstance(given.get("stop"), str):
-            given["stop"] = [given["stop"]]
-        if isinstance(seed := given.get("seed"), Integral) and seed == -1:  # "any", to llama.cpp and vLLM
-            given["seed"] = None
+        given = _plain({name: value for name, value in changes.items() if value is not None})
         changed = replace(self.sampling, **{name: given.pop(name) for name in sampling if name in given})
         diffusion = {**self.diffusion, **{name: given.pop(name) for name in SETTING_NAMES if name in given}}
         return replace(self, sampling=changed, diffusion=diffusion, **given)
 
 # %% ../../nbs/api/options.ipynb #2440d412
-def default_options(folder: Path, config: Mapping[str, Any]) -> Options:
+def default_options(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None = None) -> Options:
     """The options that a checkpoint asks for."""
     file = folder / "generation_config.json"
     generation = read_object(file, CheckpointError) if file.exists() else {}
@@ -163,7 +190,8 @@ def default_options(folder: Path, config: Mapping[str, Any]) -> Options:
     try:
         for token in (ids := ids if isinstance(ids, list) else [ids]):
             check_number("eos_token_id", token, 0, 2**31, whole=True)
-        options = Options(default_sampling(generation), stop_ids=frozenset(ids))
+        end = tokenizer and tokenizer.backend.token_to_id(mended(named_tokens(folder).get("eos_token", "")))
+        options = Options(default_sampling(generation), stop_ids=frozenset(ids if end is None else [*ids, end]))
         return options.with_changes({"stop": generation.get("stop_strings", generation.get("stop"))})
     except RequestError as cause:
         raise CheckpointError(f"{file if generation else folder / 'config.json'}: {cause}") from cause

@@ -18,6 +18,7 @@ from ..base.errors import RequestError
 from ..base.host import Progress, no_progress
 from ..chat.prompts import Pictured, Prompt, Prompter, is_conversation
 from ..chat.splitter import Shape
+from ..chat.tools import checked_choice, checked_format, checked_tools
 from ..checkpoint.sources import Source, locate
 from ..diffusion.settings import Settings
 from ..loading.blueprint import read_blueprint
@@ -53,7 +54,7 @@ class UnloadedModel:
         self.blueprint = read_blueprint(self.folder, norms)
         self.prompter = Prompter(self.folder, self.blueprint.network.vocab_size)
         self.turns = Turns(self.prompter)
-        self.defaults = default_options(self.folder, self.blueprint.catalog.config)
+        self.defaults = default_options(self.folder, self.blueprint.catalog.config, self.prompter.tokenizer)
         self.diffusion: Settings | None = None
         if canvas := self.blueprint.network.canvas_length:
             self.diffusion = default_settings(self.folder, canvas)
@@ -69,6 +70,10 @@ class UnloadedModel:
             return None
         return MediaInput(self.tower, ids.media, length or len(ids), self._progress)
 
+    def prompt_ids(self, prompt: Prompt, options: Options) -> list[int]:
+        reading = dict(parse_special=options.parse_special, continue_final_message=options.continue_final_message)
+        return self.prompter.ids(prompt, **{**options.chat_template_kwargs, **self.turns.variables(options), **reading})
+
     def check(
         self, prompt: Prompt, options: Mapping[str, Any], number: int = 0, room: Room = None
     ) -> Checked | CanvasRequest:
@@ -78,11 +83,12 @@ class UnloadedModel:
             raise RequestError("Stop strings need a tokenizer, and this checkpoint has no tokenizer.json.")
         if (token := max(dict(chosen.sampling.logit_bias), default=0)) >= self.prompter.vocabulary:
             raise RequestError(f"logit_bias names token {token}, but the last is {self.prompter.vocabulary - 1}.")
+        _check_template_options(self, prompt, chosen)
         if self.diffusion:
             return _for_canvases(self, prompt, chosen, settings_for(self.diffusion, options))
         if chosen.diffusion:
             raise RequestError(f"{min(chosen.diffusion)} is for diffusion models, and this one would ignore it.")
-        ids = self.prompter.ids(prompt, **self.turns.variables(chosen))
+        ids = self.prompt_ids(prompt, chosen)
         turn = self.turns.turn(prompt, ids, chosen, room)
         if chosen.draft not in self._draft_sources:
             self._draft_sources = {chosen.draft: draft_sources(chosen.draft, self.blueprint, self._progress)}
@@ -105,6 +111,19 @@ class UnloadedModel:
                 f"{longest:,} tokens in all. Shorten the prompt or lower max_tokens."
             )
 
+# %% ../../nbs/api/unloaded.ipynb #4d507eeb
+def _check_template_options(model: UnloadedModel, prompt: Prompt, options: Options) -> None:
+    template = model.prompter.template if isinstance(prompt, str) or is_conversation(prompt) else None
+    for name in ("chat_template_kwargs", "continue_final_message"):
+        if getattr(options, name) and not template:
+            raise RequestError(f"This prompt passes no chat template, so {name} would be ignored.")
+    if template and (taken := template.reserved & set(options.chat_template_kwargs)):
+        raise RequestError(f"chat_template_kwargs cannot set {min(taken)}.")
+    if options.continue_final_message:
+        required = checked_choice(options.tool_choice, checked_tools(options.tools))[0] == "required"
+        if required or checked_format(options.response_format) is not None:
+            raise RequestError("continue_final_message cannot go with a response_format or a required call.")
+
 # %% ../../nbs/api/unloaded.ipynb #da6ba7c4
 def _for_canvases(model: UnloadedModel, prompt: Prompt, options: Options, settings: Settings) -> CanvasRequest:
     if not (isinstance(prompt, str) or is_conversation(prompt)):
@@ -112,7 +131,7 @@ def _for_canvases(model: UnloadedModel, prompt: Prompt, options: Options, settin
             raise RequestError("Token ids are used as they are, so template and thinking would be ignored.")
         ids, shape, settings = model.prompter.ids(prompt), Shape(), replace(settings, template=False)
     elif settings.template:
-        ids = model.prompter.ids(prompt, **model.turns.variables(options))
+        ids = model.prompt_ids(prompt, options)
         shape = model.turns.turn(prompt, ids, options).shape
     else:
         ids, shape = model.prompter.bare_ids(prompt), Shape(thought=model.turns.thought)

@@ -6,6 +6,7 @@ __all__ = ['MAX_ASPECT', 'START', 'END', 'PLACEHOLDERS', 'MAX_MEDIA', 'MAX_MEDIA
 
 # %% ../../../nbs/chat/media/reader.ipynb #df33b113
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from PIL import Image
 
 from ...base.errors import CheckpointError, RequestError
 from ...base.files import read_object
+from ..history import Markers
 from .parts import media_part, media_parts
 from .pictures import read_picture, read_video
 from ..tokenizer import Tokenizer
@@ -152,11 +154,11 @@ class MediaReader:
             raise CheckpointError(f"{self.folder}: the {kind} processor's patches are not those of config.json.")
         return _medium(kind, source, p)
 
-    def as_text(self, messages: Sequence[Any]) -> tuple[list[Any], list[Medium]]:
+    def as_text(self, messages: Sequence[Any], numbered: bool = False) -> tuple[list[Any], list[Medium]]:
         """The messages with markers in place of their media, and those media in order."""
         if len(media_parts(messages)) > MAX_MEDIA:
             raise RequestError(f"A conversation may hold up to {MAX_MEDIA} images and videos.")
-        plain, items = list(messages), list[Medium]()
+        plain, items, counts = list(messages), list[Medium](), Counter[str]()
         for number, message in enumerate(messages):
             if not media_parts([message]):
                 continue
@@ -166,7 +168,9 @@ class MediaReader:
             for place, found in enumerate(map(media_part, message["content"])):
                 if found:
                     medium, text = self.medium(*found)
-                    content[place], items = {"type": "text", "text": text}, [*items, medium]
+                    counts[kind := "Video" if found[0] == "video" else "Picture"] += 1
+                    label = f"{kind} {counts[kind]}: " * numbered  # as the template's add_vision_id would write it
+                    content[place], items = {"type": "text", "text": Markers(label + text)}, [*items, medium]
                 if sum(item.tokens for item in items) > MAX_MEDIA_TOKENS:
                     raise RequestError(f"The media take more than the limit of {MAX_MEDIA_TOKENS:,} tokens.")
         return plain, items
