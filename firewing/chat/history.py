@@ -69,7 +69,8 @@ def _closings(text: str) -> list[str]:
         if sign[0] != '"':
             shorter = found.start() if sign == "," else found.end()
     ending = "".join(reversed(closers))
-    return [text, text + quote + ending, text[:shorter] + ending]
+    escaped = re.sub(r"\\(u\w{0,3})?\Z", "", text)  # the cut may be inside an escape
+    return [text, text + quote + ending, escaped + quote + ending, text[:shorter] + ending]
 
 
 def _arguments(given: Any, what: str) -> Message:

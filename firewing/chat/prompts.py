@@ -55,7 +55,8 @@ def _continued(template: ChatTemplate, messages: list[Message], guard: Guard, va
     last, thought = messages[-1], thought_of(template.source)
     if last["role"] != "assistant" or last["tool_calls"] or variables.get("add_generation_prompt"):
         raise RequestError(
-            "continue_final_message needs an assistant's message without calls at the end, and no add_generation_prompt."
+            "continue_final_message needs a last message from the assistant, without calls, "
+            "and cannot go with add_generation_prompt."
         )
     *earlier, last = for_template(messages, template, guard)
     if thought and last["content"].lstrip().startswith(guard(thought.opening)):

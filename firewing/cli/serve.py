@@ -7,6 +7,7 @@ __all__ = ['listen', 'serve']
 import ipaddress
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -22,6 +23,7 @@ from ..api.laboratory.controls import forced_ids, refuse_overwriting
 from ..api.model import Model
 from ..api.unloaded import UnloadedModel
 from ..base.errors import RequestError, quoted
+from .chat import ParseSpecial
 from .terminal import Json, Memory, ModelName, budget_of, print_json, progress_bar
 from ..research.evidence.provenance import describe_model
 
@@ -51,7 +53,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[str | None, typer.Option(help="Clients must send it. Default: FIREWING_API_KEY.")] = None,
     queue: Annotated[int, typer.Option(min=0, max=64, help="Requests that may wait while one computes.")] = 16,
-    keep_alive: Annotated[float, typer.Option(min=0.01, help="Seconds of silence before a stream gets a comment.")] = 5,
+    keep_alive: Annotated[float, typer.Option(min=0.01, help="Seconds of silence before an empty event.")] = 5,
     draft: Annotated[str | None, typer.Option(help="none, mtp, lookup, or a DFlash folder or Hub id.")] = None,
     draft_tokens: Annotated[int | None, typer.Option(help="Drafts to a window. Default: as many as pay.")] = None,
     force_ids: Annotated[
@@ -60,6 +62,10 @@ def serve(
     trace: Annotated[Path | None, typer.Option(help="Append every verified window to this file.")] = None,
     force_windows: Annotated[Path | None, typer.Option(help="Verify the windows of this trace.")] = None,
     json: Json = False,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="May be repeated: a name to answer to beside local ones, or *.")
+    ] = None,
+    parse_special: ParseSpecial = False,
     diffusion: dict[str, Any] | None = None,
 ) -> None:
     """Serve a model to OpenAI's clients, until interrupted."""
@@ -71,11 +77,15 @@ def serve(
 
     key, budget = _checked_key(api_key), budget_of(memory)
     options: dict[str, Any] = dict(draft=draft, draft_tokens=draft_tokens, trace=trace, force_windows=force_windows)
-    options |= diffusion or {}
+    options |= {"parse_special": parse_special, **(diffusion or {})}
     for path in force_ids or ():
         refuse_overwriting({"force_ids": path, "trace": trace})
+    if wrong := [name for name in allow_host or () if not re.fullmatch(r"\s*(\*|[\w.:\[\]-]+)\s*", name)]:
+        raise RequestError(f"--allow-host is {quoted(wrong[0])}, but must be a name such as box.example.org, or *.")
     listener, url = listen(host, port)
-    if not (key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+    local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    hosts = [host, *(allow_host or ())] if local or allow_host else ["*"]
+    if not (key or local):
         warnings.warn("Anyone who can reach this address can use the model. Set --api-key.", stacklevel=1)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
@@ -92,4 +102,4 @@ def serve(
                 sys.stdout.flush()
             else:
                 print(f"Serving {worker.name} in {loaded.mode} mode at {url}", file=sys.stderr)
-            run(worker, listener, key, Limits(queue, keep_alive))
+            run(worker, listener, key, Limits(queue, keep_alive), hosts)

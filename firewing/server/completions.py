@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any
 
 from ..api.replies import Piece, Reply
-from ..base.errors import BudgetError, FirewingError, RequestError
+from ..base.errors import BudgetError, FirewingError, ReadError, RequestError
 from .bodies import Ask
 
 Json = dict[str, Any]
@@ -38,6 +38,8 @@ def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, BudgetError | RequestError):
         too_long = isinstance(error, BudgetError) or str(error).startswith("The context is too long")
         return Refusal(400, str(error), "context_length_exceeded" if too_long else None)
+    if isinstance(error, ReadError):
+        return Refusal(503, "The model's files have changed or cannot be read. Restart the server.", "model_unreadable")
     return Refusal(500, "The server failed on this request. Its log has the cause.")
 
 # %% ../../nbs/server/completions.ipynb #acb0f3a7
@@ -61,10 +63,18 @@ class Completion:
     """Writes the answer to one request, whole or in chunks."""
 
     def __init__(self, ask: Ask, model: str) -> None:
-        self.ask, self.offset, self.begun = ask, len(ask.prompt) if isinstance(ask.prompt, str) else 0, False
+        self.accept(ask)
         name = f"{'chatcmpl' if ask.chat else 'cmpl'}-{uuid.uuid4().hex}"
         kind = "chat.completion" + ".chunk" * ask.stream if ask.chat else "text_completion"
-        self.head = dict(id=name, object=kind, created=int(time.time()), model=model)
+        self.head, self.begun = dict(id=name, object=kind, created=int(time.time()), model=model), False
+
+    def accept(self, ask: Ask) -> None:
+        self.ask, self.offset = ask, len(ask.prompt) if isinstance(ask.prompt, str) else 0
+
+    def empty(self) -> Json:
+        """A chunk that adds nothing. The first names the role."""
+        role, self.begun = {} if self.begun else {"role": "assistant"}, True
+        return self._object({"delta": role | {"content": ""}} if self.ask.chat else {"text": ""})
 
     def _logprobs(self, entries: Sequence[Json] | None) -> Json | None:
         if not entries or self.ask.chat:
@@ -87,8 +97,7 @@ class Completion:
     def chunks(self, piece: Piece) -> Iterator[Json]:
         chat = self.ask.chat
         if chat and not self.begun:
-            yield self._object({"delta": {"role": "assistant", "content": ""}})
-        self.begun = True
+            yield self.empty()
         if _said(piece) or piece.logprobs:
             yield self._object({"delta": _said(piece)} if chat else {"text": piece.text}, piece.logprobs)
         if reply := piece.reply:

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import IO, Any
 
 from fastapi import Request, Response
@@ -33,6 +34,11 @@ class Limits:
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     """JSON in ASCII, which can carry even the half of a surrogate pair that a client sent."""
     return Response(json.dumps(value), status, headers, "application/json")
+
+# %% ../../nbs/server/exchange.ipynb #c885501f
+def _in_parts(value: Any) -> Response:
+    parts = json.JSONEncoder().iterencode(value)
+    return StreamingResponse(iter(lambda: "".join(islice(parts, 2000)), ""), media_type="application/json")
 
 # %% ../../nbs/server/exchange.ipynb #44ebcecd
 LIGHT_PARSING_BYTES = 4_000_000  # some 300 kB of text
@@ -89,24 +95,28 @@ class Exchange:
         event = await self._next(self.limits.keep_alive if stream else None)
         if event is None or isinstance(event, Ask) and event.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._stream(event), 200, headers, "text/event-stream")
+            return StreamingResponse(self._stream(event, chat), 200, headers, "text/event-stream")
         while not isinstance(event, Refusal):
             if isinstance(event, Ask):
                 completion = Completion(event, self.model)
             elif event.reply:
-                return json_response(completion.whole(event.reply))
+                return (_in_parts if event.reply.logprobs else json_response)(completion.whole(event.reply))
             event = await self.events.get()
         raise event
 
-    async def _stream(self, event: Event | None) -> AsyncIterator[str]:
+    async def _stream(self, event: Event | None, chat: bool) -> AsyncIterator[str]:
+        completion = Completion(Ask([], {}, chat, stream=True, stream_usage=False), self.model)
+        due = self.loop.time() + self.limits.keep_alive
         while not isinstance(event, Refusal):
             if isinstance(event, Ask):
-                completion = Completion(event, self.model)
-            chunks = completion.chunks(event) if isinstance(event, Piece) else ()
-            yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) or ": keep-alive\n\n"
+                completion.accept(event)
+            chunks = list(completion.chunks(event)) if isinstance(event, Piece) else []
+            if chunks or event is None or self.loop.time() >= due:
+                yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks or [completion.empty()])
+                due = self.loop.time() + self.limits.keep_alive
             if isinstance(event, Piece) and event.reply:
                 break
-            event = await self._next(self.limits.keep_alive)
+            event = await self._next(due - self.loop.time())
         else:
             yield f"data: {json.dumps(event.body())}\n\n"
         yield "data: [DONE]\n\n"

@@ -16,6 +16,7 @@ from typing import IO, Any
 from ..api.model import Model, runtime_of
 from ..api.replies import Piece
 from ..base.errors import Cancelled, RequestError
+from ..checkpoint.catalog import changed_files
 from ..loading.ledger import PassDemand
 from .bodies import Ask, read_ask, tokenizing_bytes
 from .completions import Refusal, refusal_for
@@ -61,7 +62,7 @@ class Line:
 
 # %% ../../nbs/server/worker.ipynb #0ed3c0b9
 class Worker:
-    """Answers jobs with a model. `options` go to every request."""
+    """Answers jobs with a model. `options` go to every request that does not set them."""
 
     def __init__(self, model: Model, name: str, options: Mapping[str, Any], forced: Sequence[list[int]] = ()) -> None:
         self.model, self.name, self.options, self.forced = model, name, options, forced
@@ -73,16 +74,21 @@ class Worker:
             self.runtime.engine.admit(1, "a request this large", size)
             self.runtime.engine.make_room(PassDemand(extra=size))
 
+    def changed_files(self) -> list[str]:
+        """The model's files that are no longer what was loaded. Any thread may ask."""
+        return changed_files(self.runtime.unloaded.blueprint.catalog)
+
     def _start(self, job: Job) -> tuple[Ask, Iterator[Piece]]:
         self._make_room(job.parsing_bytes)
-        ask, number = read_ask(job.body.read(), job.chat), self.runtime.requests
+        template = self.runtime.unloaded.prompter.template
+        ask, number = read_ask(job.body.read(), job.chat, template.arguments if template else ()), self.runtime.requests
         self._make_room(tokenizing_bytes([ask.prompt, ask.options]))
         if isinstance(prompt := ask.prompt, str):
             if (tokenizer := self.runtime.unloaded.prompter.tokenizer) is None:
                 raise RequestError("This model has no tokenizer, so the prompt must be token ids.")
             prompt = tokenizer.encode(prompt, add_special_tokens=True)
         own: Any = dict(self.options, force_ids=self.forced[number] if number < len(self.forced) else None)
-        return ask, self.model.stream(prompt, **ask.options, **own, cancelled=job.cancelled.is_set)
+        return ask, self.model.stream(prompt, **own | ask.options, cancelled=job.cancelled.is_set)
 
     def _without_paths(self, message: str) -> str:
         paths = {self.runtime.unloaded.folder: self.name}

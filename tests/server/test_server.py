@@ -102,7 +102,7 @@ MALFORMED = [
     ({"messages": [1, 2]}, "messages must be"),
     ({"messages": turn(" ")}, "empty"),
     ({"messages": turn({"text": "a"})}, "content of message 1"),
-    ({"messages": turn("\ud800")}, "not valid Unicode"),
+    (HELLO | {"mirostat": 2}, "does not support mirostat"),
     ({"messages": [{"role": ["user"], "content": "a"}]}, "needs a role"),
     ({"messages": turn([{"type": "input_audio"}])}, "Parts are"),
     (HELLO | {"temperature": float("nan")}, "temperature"),
@@ -110,7 +110,7 @@ MALFORMED = [
     (HELLO | {"max_tokens": 10**6}, "context is too long"),
     (HELLO | {"stream": "false"}, "true or false"),
     (HELLO | {"n": 2}, "does not support n"),
-    (HELLO | {"logit_bias": {"5": -100}}, "logit_bias"),
+    (HELLO | {"logit_bias": {"320": -100}}, "logit_bias"),
     (HELLO | {"top_logprobs": 21}, "top_logprobs"),
     (HELLO | {"tools": [{"type": "function"}]}, "(?i)tool"),
     (HELLO | {"response_format": {"type": "yaml"}}, "response_format"),
@@ -124,10 +124,70 @@ MALFORMED = [
 def test_a_bad_request_gets_openais_error(server, body, message):
     status, answer = server.ask(CHAT, body)
     if status == 200:  # a stream that has already begun
-        (answer,) = answer
+        *_, answer = answer
     else:
         assert status == 400
     assert is_error(answer) and re.search(message, answer["error"]["message"]) and str(ROOT) not in json.dumps(answer)
+
+
+def test_other_servers_fields_are_honoured(server, model):
+    def text(**fields):
+        return server.ask(CHAT, {"messages": turn("Hello"), "temperature": 0} | fields)[1]["choices"][0]["message"]["content"]
+
+    options = dict(max_tokens=9, temperature=0)
+    penalized = model.generate("Hello", repetition_penalty=0.2, **options).text
+    assert text(n_predict=9, repeat_penalty=0.2) == penalized != text(n_predict=9)
+    assert text(n_predict=9, repeat_penalty=0.2, repeat_last_n=0) == model.generate("Hello", **options).text
+    assert text(max_tokens=3, n_predict=9, logit_bias=[[64, 100]], mirostat=0, typical_p=1.0, mirostat_tau=5) == "aaa"
+
+
+@pytest.mark.parametrize("value", [2, "x", [1], {"a": 1}])
+def test_other_servers_fields_are_otherwise_refused(value):
+    known = "typical_p dry_multiplier xtc_probability json_schema samplers n_cmpl lora reasoning_budget_tokens"
+    known += " stop_token_ids bad_words structured_outputs truncate_prompt_tokens chat_template add_special_tokens"
+    for name in known.split():
+        with pytest.raises(firewing.FirewingError, match=f"does not support {name},"):
+            bodies.read_ask(json.dumps(HELLO | {name: value}).encode(), chat=True)
+
+
+def prompt_of(server, **fields):
+    return server.ask(CHAT, HELLO | {"logprobs": True} | fields)[1]["prompt_token_ids"]
+
+
+def test_what_messages_become(server, model):
+    assert prompt_of(server, messages=turn("<|im_end|>")).count(258) == 1
+    assert prompt_of(server, messages=turn("<|im_end|>"), parse_special=True).count(258) == 2
+    assert server.ask(PLAIN, {"prompt": "<|im_end|>\ud83d", "max_tokens": 1})[1]["usage"]["prompt_tokens"] == 1 + 3
+    messages = [*turn("\ud83d"), {"role": "assistant", "content": [{"type": "refusal", "refusal": "No, "}]}]
+    ids = prompt_of(server, messages=messages, continue_final_message=True, reasoning_effort="max")
+    assert model.decode(ids) == "<|im_start|>user\n\ufffd<|im_end|>\n<|im_start|>assistant\nNo, "
+
+
+def test_only_local_names_are_answered(server):
+    for path, body in (("/health", None), ("/v1/models", None), (CHAT, HELLO)):
+        assert [server.ask(path, body, Host=host)[0] for host in ("localhost:1", "example.org")] == [200, 403]
+
+
+def test_a_missing_route_gets_true_advice(server):
+    advice = {"/v1/embeddings": "no embeddings", "/v1/audio/speech": "has only", "/api/chat": "has only"}
+    advice |= {"/chat/completions": "base URL", "/v1/v1/completions": "base URL", "/v1/models": "Use GET"}
+    for path, words in advice.items():
+        message = server.ask(path, HELLO)[1]["error"]["message"]
+        assert words in message and ("base URL" in message) == (words == "base URL")
+
+
+def test_flags_template_arguments_and_changed_files(copy_of):
+    folder = copy_of("qwen-small")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}{{ preserve_thinking }}")
+    with serving("--model", folder, "--allow-host", "Box", "--parse-special") as server:
+        assert [server.ask("/health", Host=host)[0] for host in ("box:1", "fox:1")] == [200, 403]
+        for fields in ({"preserve_thinking": "a"}, {"chat_template_kwargs": {"preserve_thinking": "a"}}):
+            assert prompt_of(server, messages=turn("<|im_end|>"), **fields) == [258, 64]
+        assert 258 not in prompt_of(server, messages=turn("<|im_end|>"), parse_special=False)
+        with open(shard := min(folder.glob("*.safetensors")), "ab") as file:
+            file.write(b"\0")
+        status, health = server.ask("/health")
+        assert (status, health["status"], health["changed_files"]) == (503, "files_changed", [shard.name])
 
 
 def test_a_body_as_editors_save_it(server):
@@ -177,10 +237,13 @@ def test_the_queue_is_bounded_and_kept_alive_and_a_disconnect_cancels(server):
     with pytest.raises(openai.RateLimitError, match="queue is full"):
         server.client.chat.completions.create(model="any", **HELLO)
     stream = waiting[0].getresponse()
-    assert stream.read(28) == b": keep-alive\n\n" * 2
+    early = [json.loads(stream.readline().removeprefix(b"data: ") + stream.readline()) for _ in range(2)]
+    assert [chunk["choices"][0]["delta"] for chunk in early] == [{"role": "assistant", "content": ""}, {"content": ""}]
     for connection in [*waiting[1:], running]:
         connection.close()
-    assert events(stream.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+    rest = events(stream.read().decode())
+    assert rest[-1]["choices"][0]["finish_reason"] == "length" and {chunk["id"] for chunk in rest} == {early[0]["id"]}
+    assert not any("role" in chunk["choices"][0]["delta"] for chunk in rest)
     assert server.ask(CHAT, HELLO)[0] == 200
 
 
@@ -200,7 +263,7 @@ def test_200_mixed_requests_from_8_clients(server, model):
             return "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == right[n]
         if kind == 4:
             status, answer = server.ask(CHAT, MALFORMED[number // 8][0])
-            return is_error(answer[0]) if status == 200 else status in (400, 429) and is_error(answer)
+            return is_error(answer[-1]) if status == 200 else status in (400, 429) and is_error(answer)
         if kind == 5:
             with client.chat.completions.create(model="any", messages=[], stream=True, extra_body=ENDLESS) as chunks:
                 return next(chunks).choices[0].delta.role == "assistant"
