@@ -19,9 +19,9 @@ from ..base.host import Progress, no_progress
 from ..chat.prompts import Pictured, Prompt, Prompter, is_conversation
 from ..chat.splitter import Shape
 from ..chat.tools import checked_choice, checked_format, checked_tools
-from ..checkpoint.sources import Source, locate
+from ..checkpoint.sources import Source
 from ..diffusion.settings import Settings
-from ..loading.blueprint import read_blueprint
+from ..loading.blueprint import locate_model, read_blueprint
 from ..loading.media import MediaInput, StreamedTower
 from ..loading.norms import chosen_norms
 
@@ -50,7 +50,7 @@ class UnloadedModel:
 
     def __init__(self, source: Source, progress: Progress = no_progress, norms: str | None = None) -> None:
         norms = chosen_norms(norms)
-        self.folder = locate(source, progress=progress)
+        self.folder = locate_model(source, progress)
         self.blueprint = read_blueprint(self.folder, norms)
         self.prompter = Prompter(self.folder, self.blueprint.network.vocab_size)
         self.turns = Turns(self.prompter)

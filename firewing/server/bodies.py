@@ -77,9 +77,9 @@ def _messages(messages: Any) -> list[dict[str, Any]]:
     return kept
 
 # %% ../../nbs/server/bodies.ipynb #a9d8bd2f
-COMMON = "temperature top_p top_k min_p seed stop response_format logit_bias".split()
-COMMON += "presence_penalty frequency_penalty repetition_penalty repeat_last_n".split()
-CHAT = "tools tool_choice parallel_tool_calls reasoning_effort logprobs top_logprobs".split()
+COMMON = ["temperature", "top_p", "top_k", "min_p", "seed", "stop", "response_format", "logit_bias"]
+COMMON += ["presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_last_n"]
+CHAT = ["tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "logprobs", "top_logprobs"]
 CHAT += ["continue_final_message", "parse_special"]
 SYNONYMS = {"repetition_penalty": ["repeat_penalty"], "max_completion_tokens": ["max_tokens", "n_predict"]}
 
@@ -163,7 +163,7 @@ class Ask:
 
 
 def read_ask(data: bytes, chat: bool, arguments: Collection[str] = ()) -> Ask:
-    """The body of a chat completion or of a plain one. `arguments` are the template's. The model checks the options' values."""
+    """The body of a chat completion or of a plain one. `arguments` are the template's."""
     body = read_body(data)
     prompt = _messages(body.get("messages")) if chat else _raw_prompt(body.get("prompt"))
     options = _common_options(body, chat) | (_chat_options(body, arguments) if chat else _completion_options(body))
