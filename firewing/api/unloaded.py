@@ -96,7 +96,7 @@ class UnloadedModel:
         controls = Controls(chosen, list(ids), number, self.blueprint, sources[0])
         if chosen.capture:
             controls.thinking = _is_thinking(self.prompter, ids)
-        self.check_length(len(ids), controls.options.max_tokens or 1)
+        self.check_length(len(ids), 1)
         return Checked(ids, controls, sources, turn, self.media_input(ids))
 
     def require_token_by_token(self, what: str) -> None:
@@ -108,7 +108,7 @@ class UnloadedModel:
         if prompt + answer > (longest := self.blueprint.network.rotary.longest_context):
             raise RequestError(
                 f"The context is too long for this model: {describe_context(prompt, answer)}, and it holds "
-                f"{longest:,} tokens in all. Shorten the prompt or lower max_tokens."
+                f"{longest:,} tokens in all. Shorten the prompt."
             )
 
 # %% ../../nbs/api/unloaded.ipynb #4d507eeb
@@ -136,7 +136,7 @@ def _for_canvases(model: UnloadedModel, prompt: Prompt, options: Options, settin
     else:
         ids, shape = model.prompter.bare_ids(prompt), Shape(thought=model.turns.thought)
     request = CanvasRequest(ids, settings, options, shape)
-    model.check_length(len(ids), request.context(options.max_tokens or 1) - len(ids))
+    model.check_length(len(ids), request.context(1) - len(ids))
     if options.trace:
         checked_trace(options.trace)
     return request

@@ -5,6 +5,7 @@ __all__ = ['MARK', 'CUT', 'MAX_DEPTH', 'each_string', 'mended', 'control_tokens'
 
 # %% ../../nbs/chat/shield.ipynb #46d04ad6
 import re
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -14,6 +15,8 @@ from typing import Any
 import tokenizers
 
 from ..base.errors import RequestError
+from ..base.room import ask_room
+from .stretches import LISTED_ID, TEXT_BYTE, WHAT, stretches
 from .tokenizer import Tokenizer
 
 # %% ../../nbs/chat/shield.ipynb #96ec4818
@@ -34,7 +37,12 @@ def each_string(value: Any, change: Callable[[str], str], depth: int = 0) -> Any
 
 def mended(value: Any) -> Any:
     """A copy in which every string is valid Unicode."""
-    return each_string(value, lambda text: text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+
+    def whole(text: str) -> str:
+        broken = re.search("[\ud800-\udfff]", text)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace") if broken else text
+
+    return each_string(value, whole)
 
 # %% ../../nbs/chat/shield.ipynb #3f3d4485
 def control_tokens(tokenizer: Tokenizer, named: str) -> dict[int, str]:
@@ -83,10 +91,8 @@ class Shield:
             else:
                 yield self.backend.token_to_id(token)
 
-    def encode(self, marked: str) -> list[int]:
-        """The ids of what the template made of marked strings."""
-        marks = [after - 1 for after in accumulate(map(len, marked.split(MARK)[:-1]))]
-        encoding = self.backend.encode(text := marked.replace(MARK, ""), add_special_tokens=False)
+    def _stretch(self, text: str, marks: list[int]) -> list[int]:
+        encoding = self.backend.encode(text, add_special_tokens=False)
         ids = encoding.ids
         found = [(place, *encoding.token_to_chars(place)) for place, n in enumerate(ids) if n in self.controls]
         del encoding
@@ -98,3 +104,16 @@ class Shield:
             result += [*(self._as_text(text[letter:start]) if spelled else ids[first:place]), *ids[place : place + 1]]
             first, letter, spelled = place + 1, end, False
         return result
+
+    def encode(self, marked: str) -> list[int]:
+        """The ids of what the template made of marked strings."""
+        ask_room(8 * len(marked) + 100 * marked.count(MARK), WHAT)
+        marks = [after - 1 for after in accumulate(map(len, marked.split(MARK)[:-1]))]
+        ids, done = array("I"), 0
+        for text in stretches(self.backend, marked.replace(MARK, "")):
+            ask_room(TEXT_BYTE * len(text.encode()) + ids.itemsize * len(ids), WHAT)
+            inside = marks[bisect_left(marks, done) : bisect_left(marks, done + len(text))]
+            ids.extend(self._stretch(text, [mark - done for mark in inside]))
+            done += len(text)
+        ask_room(LISTED_ID * len(ids), WHAT)
+        return ids.tolist()

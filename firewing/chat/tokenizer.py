@@ -12,6 +12,7 @@ import tokenizers
 
 from ..base.errors import CheckpointError, RequestError
 from ..base.files import read_text
+from .stretches import encode_in_stretches
 
 # %% ../../nbs/chat/tokenizer.ipynb #2718ec70
 def valid_text(text: str) -> str:
@@ -35,7 +36,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Token ids. A chat template writes its own special tokens, so none are added unless asked for."""
-        return self.backend.encode(valid_text(text), add_special_tokens=add_special_tokens).ids
+        return encode_in_stretches(self.backend, valid_text(text), add_special_tokens)
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         """Text. Ids beyond the tokenizer, for which a padded head has rows, have none."""

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['MAX_BODY_BYTES', 'MAX_DEPTH', 'MESSAGE_FIELDS', 'COMMON', 'CHAT', 'SYNONYMS', 'EMPTY', 'IDLE_VALUES', 'UNSUPPORTED',
-           'KIND_NAMES', 'parsing_bytes', 'tokenizing_bytes', 'read_body', 'Ask', 'read_ask']
+           'KIND_NAMES', 'parsing_bytes', 'read_body', 'Ask', 'read_ask']
 
 # %% ../../nbs/server/bodies.ipynb #d184da78
 from collections.abc import Collection, Mapping
@@ -21,16 +21,6 @@ MAX_BODY_BYTES, MAX_DEPTH = 64_000_000, 64
 def parsing_bytes(chunk: bytes) -> int:
     """The most memory that parsing this part of a body takes."""
     return 10 * len(chunk) + 120 * sum(map(chunk.count, b",:[{"))
-
-
-def tokenizing_bytes(value: Any) -> int:
-    """The most memory that rendering and tokenizing this takes, media apart."""
-    if isinstance(value, dict):
-        media = value.get("type") in ("image_url", "video_url") and value.keys() == {"type", value["type"]}
-        return 0 if media else sum(map(tokenizing_bytes, [*value, *value.values()]))
-    if isinstance(value, list):
-        return sum(map(tokenizing_bytes, value))
-    return 400 * (len(value.encode(errors="replace")) if isinstance(value, str) else 1)
 
 
 def read_body(data: bytes) -> dict[str, Any]:

@@ -16,9 +16,9 @@ from typing import IO, Any
 from ..api.model import Model, runtime_of
 from ..api.replies import Piece
 from ..base.errors import Cancelled, RequestError
+from ..base.room import room_from
 from ..checkpoint.catalog import changed_files
-from ..loading.ledger import PassDemand
-from .bodies import Ask, read_ask, tokenizing_bytes
+from .bodies import Ask, read_ask
 from .completions import Refusal, refusal_for
 
 log = logging.getLogger("firewing.server")
@@ -69,24 +69,19 @@ class Worker:
         self.runtime = runtime_of(model)
         self.laboratory = bool(forced or options.get("trace") or options.get("force_windows"))
 
-    def _make_room(self, size: int) -> None:
-        if size > 1_000_000:  # less is within the ledger's reserve
-            self.runtime.engine.admit(1, "a request this large", size)
-            self.runtime.engine.make_room(PassDemand(extra=size))
-
     def changed_files(self) -> list[str]:
         """The model's files that are no longer what was loaded. Any thread may ask."""
         return changed_files(self.runtime.unloaded.blueprint.catalog)
 
     def _start(self, job: Job) -> tuple[Ask, Iterator[Piece]]:
-        self._make_room(job.parsing_bytes)
+        self.runtime.make_room(job.parsing_bytes, "a request this large")
         template = self.runtime.unloaded.prompter.template
         ask, number = read_ask(job.body.read(), job.chat, template.arguments if template else ()), self.runtime.requests
-        self._make_room(tokenizing_bytes([ask.prompt, ask.options]))
         if isinstance(prompt := ask.prompt, str):
             if (tokenizer := self.runtime.unloaded.prompter.tokenizer) is None:
                 raise RequestError("This model has no tokenizer, so the prompt must be token ids.")
-            prompt = tokenizer.encode(prompt, add_special_tokens=True)
+            with room_from(self.runtime.make_room):
+                prompt = tokenizer.encode(prompt, add_special_tokens=True)
         own: Any = dict(self.options, force_ids=self.forced[number] if number < len(self.forced) else None)
         return ask, self.model.stream(prompt, **own | ask.options, cancelled=job.cancelled.is_set)
 

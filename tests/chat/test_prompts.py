@@ -50,7 +50,9 @@ def everywhere(text):
     """A request with `text` in every place where a caller can put some."""
     halves = [{"type": "text", "text": half} for half in (text[:3], text[3:])]
     arguments = json.dumps({text: [text], text[:-1]: text}).replace("<", "\\u003c")
-    answer = said("assistant", f"<think>a</think>a{text}", reasoning_content=text, tool_calls=[call(arguments, text[:-1])])
+    answer = said(
+        "assistant", f"<think>a</think>a{text}", reasoning_content=text, tool_calls=[call(arguments, text[:-1])]
+    )
     messages = [said("system", text), said("user", halves), answer, said("tool", text, name=text)]
     function = {"name": "f", "description": text, "parameters": {"properties": {text: {"enum": [text]}}}}
     extra = {"documents": [{"text": text}], "controls": {text: text}}
@@ -78,7 +80,7 @@ def test_control_tokens_come_from_the_template_alone(name, request):
 
 def test_spelled_tokens_are_tokenized_as_if_they_were_not_tokens(real):
     spec = json.loads(real.prompter.tokenizer.backend.to_str()) | {"added_tokens": []}
-    text = "Run cat <filename>, then é<|end_of_text|>\n  done"
+    text = "Run cat <filename>, then é<|end_of_text|>\n  done" * 500  # several stretches
     right = tokenizers.Tokenizer.from_str(json.dumps(spec)).encode(text).ids
     assert real.prompter.ids(text)[-len(right) - 6 : -5] == [49153, *right]
 

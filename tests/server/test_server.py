@@ -107,7 +107,7 @@ MALFORMED = [
     ({"messages": turn([{"type": "input_audio"}])}, "Parts are"),
     (HELLO | {"temperature": float("nan")}, "temperature"),
     (HELLO | {"temperature": "hot", "stream": True}, "temperature"),
-    (HELLO | {"max_tokens": 10**6}, "context is too long"),
+    (HELLO | {"continue_final_message": True}, "continue_final_message needs"),
     (HELLO | {"stream": "false"}, "true or false"),
     (HELLO | {"n": 2}, "does not support n"),
     (HELLO | {"logit_bias": {"320": -100}}, "logit_bias"),
@@ -132,7 +132,9 @@ def test_a_bad_request_gets_openais_error(server, body, message):
 
 def test_other_servers_fields_are_honoured(server, model):
     def text(**fields):
-        return server.ask(CHAT, {"messages": turn("Hello"), "temperature": 0} | fields)[1]["choices"][0]["message"]["content"]
+        return server.ask(CHAT, {"messages": turn("Hello"), "temperature": 0} | fields)[1]["choices"][0]["message"][
+            "content"
+        ]
 
     options = dict(max_tokens=9, temperature=0)
     penalized = model.generate("Hello", repetition_penalty=0.2, **options).text
