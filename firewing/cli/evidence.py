@@ -7,7 +7,7 @@ __all__ = ['Cases', 'check', 'score', 'bench', 'print_gates', 'gates', 'publish'
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,18 +20,27 @@ from ..api.options import Options
 from ..api.unloaded import UnloadedModel
 from ..base.errors import FirewingError, RequestError
 from ..base.host import Progress, peak_footprint
+from ..base.settings import settings
 from ..base.sizes import format_size, parse_size
 from ..checkpoint.sources import locate
 from .terminal import Json, Memory, ModelName, Save, budget_of, print_json, progress_bar, write
 from ..research.evidence import publishing
 from ..research.evidence.provenance import describe_model
-from ..research.evidence.records import EvidenceError, all_evidence, new_evidence, save_evidence
+from ..research.evidence.records import Evidence, EvidenceError, all_evidence, new_evidence, save_evidence
 from ..research.evidence.reports import command_line, text_table
 from ..research.gates.fidelity import fidelity_verdicts, figures, slice_figures
 from ..research.gates.responses import ScoreError, read_reference, read_requests, write_reference
 from ..research.gates.verdicts import gate_table
 from ..research.timing.bench import decay, run_bench, summaries
 from ..research.timing.runs import Job, Policy
+
+# %% ../../nbs/cli/evidence.ipynb #94c29d58
+def _named(model: str | None) -> str:
+    return model or settings()["model"]["default"]
+
+
+def _save(record: Evidence, command: str) -> str:
+    return str(save_evidence(replace(record, command=command)))
 
 # %% ../../nbs/cli/evidence.ipynb #f32b44a1
 def check(
@@ -54,9 +63,9 @@ def check(
     failure = f"The first rung that differs is: {first['rung']}{place}." if first else None
     mode, path = unloaded.blueprint.layout.mode, None
     if save:
-        command = command_line("check", name, *(f"--layer={index}" for index in layer or ()), memory=memory)
-        record = new_evidence("check", "component", command, unloaded.folder, samples, mode=mode, failure=failure)
-        path = str(save_evidence(record))
+        command = command_line("check", _named(model), *(f"--layer={index}" for index in layer or ()), memory=memory)
+        record = new_evidence("check", "component", "", unloaded.folder, samples, mode=mode, failure=failure)
+        path = _save(record, command)
     if json:
         report = {"model": name, "mode": mode, "ok": not first, "first_difference": first, "rungs": stages}
         print_json(report | {"tolerance": tolerance(), "peak_memory_bytes": peak_footprint(), "evidence": path})
@@ -143,7 +152,9 @@ def score(
     source: Annotated[
         str | None, typer.Option(help="Who answers for --record: firewing (default), transformers or a base URL.")
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="For --record, where a request sets none.")] = 64,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="For --record, where a request sets none. Default: 64.")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Carry on with an interrupted --record.")] = False,
     save: Save = False,
     json: Json = False,
@@ -152,25 +163,28 @@ def score(
     from firewing.research.gates.scoring import score_reference
 
     budget = budget_of(memory)
-    if (source or resume) and not record:
-        raise ScoreError("--source and --resume are for a recording. Give the requests with --record.")
+    if (source or resume or max_tokens) and not record:
+        raise ScoreError("--source, --resume and --max-tokens are for a recording. Give the requests with --record.")
+    if record and save:
+        raise ScoreError("--save keeps a scoring, and --record scores nothing. Record first, and then score.")
     if record:
         if (reference.exists() and not resume) or not reference.parent.is_dir():
             raise ScoreError(f"{reference} already exists, or its folder does not. Name a new file, or add --resume.")
-        made = _record_from(source or "firewing", reference, read_requests(record)[:cases], model, budget, max_tokens)
+        requests = read_requests(record)[:cases]
+        made = _record_from(source or "firewing", reference, requests, model, budget, max_tokens or 64)
         return print_json(made) if json else write(f"Recorded {made['cases']} cases in {reference}\n")
     frozen = read_reference(reference, cases)
     with progress_bar() as progress, Model(unloaded := UnloadedModel(model, progress), budget) as loaded:
         samples, mode = score_reference(loaded, frozen, progress), loaded.mode
     name = describe_model(unloaded.folder)["name"]
-    command = command_line("score", reference, model=name, memory=memory, cases=cases)
+    command = command_line("score", reference, model=_named(model), memory=memory, cases=cases)
     details = {"reference": frozen.about}
     whole = len(samples) == frozen.total  # a part, or another reference, never takes the place of a full scoring
     experiment = f"score ({frozen.sha256[:12]}{'' if whole else ', in part'})"
-    evidence = new_evidence(experiment, "endpoint", command, unloaded.folder, samples, mode=mode, settings=details)
+    evidence = new_evidence(experiment, "endpoint", "", unloaded.folder, samples, mode=mode, settings=details)
     report = {"model": name, "mode": mode, **details, "overall": figures(samples), "slices": slice_figures(samples)}
     report["gates"] = [asdict(each) for each in fidelity_verdicts(samples)]
-    report["evidence"] = str(save_evidence(evidence)) if save else None
+    report["evidence"] = _save(evidence, command) if save else None
     print_json(report) if json else _print_scores(report)
 
 # %% ../../nbs/cli/evidence.ipynb #a0671f3b
@@ -201,7 +215,7 @@ def bench(
     model: Annotated[str | None, typer.Option(help="The same, as an option. Default: Granite 3.1 1B-A400M.")] = None,
     memory: Memory = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, max=2**21, help="Length of the prompt.")] = 128,
-    max_tokens: Annotated[int, typer.Option(min=2, help="Tokens in each run.")] = 64,
+    max_tokens: Annotated[int, typer.Option(help="Tokens in each run.")] = 64,
     cold: Annotated[int, typer.Option(min=1, help="Runs in a fresh process each.")] = 3,
     warm: Annotated[int, typer.Option(min=0, help="Further runs in the last process.")] = 3,
     sustained: Annotated[
@@ -216,6 +230,8 @@ def bench(
     """Time cold and warm runs, and stop if the machine is put at risk."""
     if source and model:
         raise RequestError("Name the model once.")
+    if max_tokens < 2:
+        raise RequestError("A speed of decoding needs at least 2 tokens.")
     if sustained is not None and not 0 < sustained < math.inf:
         raise RequestError("--sustained takes a number of minutes above 0.")
     options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0, "draft": draft}
@@ -230,13 +246,13 @@ def bench(
     asked: dict[str, Any] = dict(memory=memory, prompt_tokens=prompt_tokens, max_tokens=max_tokens, cold=cold)
     asked |= dict(warm=warm, sustained=sustained, temperature=temperature or None, draft=draft and Path(draft).name)
     shape = ", ".join(f"{key} {value}".replace("_", " ") for key, value in asked.items() if value is not None)
-    command = command_line("bench", name, **asked, max_footprint=max_footprint)
+    command = command_line("bench", _named(source or model), **asked | {"draft": draft}, max_footprint=max_footprint)
     details: dict[str, Any] = dict(mode=max(modes), start="mixed" if warm else "cold", failure=outcome.failure)
     details["settings"] = asked | {"policy": asdict(policy), "breach": outcome.breach}
-    record = new_evidence(f"bench ({shape})", "endpoint", command, folder, outcome.samples, **details)
+    record = new_evidence(f"bench ({shape})", "endpoint", "", folder, outcome.samples, **details)
     report = {"model": name, "mode": record.mode, "summary": summaries(outcome.samples), "samples": outcome.samples}
     report |= {"decay": decay(outcome.samples) if sustained else None, "failure": outcome.failure}
-    report["evidence"] = str(save_evidence(record)) if save or outcome.failure else None
+    report["evidence"] = _save(record, command) if save or outcome.failure else None
     print_json(report) if json else _print_runs(report)
     if outcome.failure:
         raise FirewingError(f"{outcome.failure} The run was stopped, and is kept as failed evidence.")
@@ -249,7 +265,7 @@ def print_gates(report: dict[str, Any]) -> None:
 
 
 def gates(
-    evidence: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Default: evidence/.")] = None,
+    evidence: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Default: ours and your own.")] = None,
     model: Annotated[
         str | None, typer.Option(help="A model's name in the records. Default: nearest the target.")
     ] = None,

@@ -23,8 +23,8 @@ from ..checkpoint.sources import locate
 from .evidence import print_gates
 from .terminal import Json, Memory, budget_of, print_json, progress_bar, write
 from ..loading.packer import check_format
-from ..research.evidence.records import save_evidence
-from ..research.evidence.reports import command_line, text_table
+from ..research.evidence.records import own_folder, save_evidence
+from ..research.evidence.reports import command_line, command_without_paths, text_table
 from ..research.gates.responses import read_reference
 from ..research.gates.verdicts import gate_table
 from ..research.trial.bundle import Bundle, read_bundle
@@ -100,6 +100,12 @@ def _require_sound(setup: Setup) -> None:
     if setup.reference:
         read_reference(setup.reference, limit=1)
 
+# %% ../../nbs/cli/trial.ipynb #1613297a
+def _save_copies(bundle: Bundle, command: str) -> Path:
+    for record in bundle.records.values():
+        save_evidence(replace(record, command=command) if record.command == bundle.trial.command else record)
+    return own_folder()
+
 # %% ../../nbs/cli/trial.ipynb #05cbda38
 Skip = Annotated[list[str] | None, typer.Option(metavar="STEP", help=f"May be repeated: {', '.join(OPTIONAL)}.")]
 
@@ -122,7 +128,7 @@ def trial(
     longest_context: Annotated[int | None, typer.Option(min=0, help="Probe no longer. Default: 1000000.")] = None,
     skip: Skip = None,
     reproduces: Annotated[Path | None, typer.Option(metavar="BUNDLE", help="Someone else's, to compare.")] = None,
-    save: Annotated[bool, typer.Option("--save", help="Keep the records in evidence/ too.")] = False,
+    save: Annotated[bool, typer.Option("--save", help="Keep the records as your own too.")] = False,
     json: Json = False,
 ) -> None:
     """Take a checkpoint through every step that the gates need, and leave a bundle of evidence."""
@@ -131,8 +137,9 @@ def trial(
     source, folder = locate(model, fetch=False, partial=True).absolute(), folder.expanduser().absolute()
     format = "none" if format.strip().lower() == "none" else check_format(format)
     skipped = tuple(step.strip().lower().replace(" ", "-") for step in skip or ())
-    words = [hub_origin(source)[0] or source, folder, *["--rehearse"] * rehearse, *(f"--skip={it}" for it in skipped)]
+    flags = [*["--rehearse"] * rehearse, *(f"--skip={it}" for it in skipped)]
     options = dict(memory=memory, reference=reference, format=format, draft=draft and Path(draft).name, **sizes)
+    private = dict(draft=draft, packs=packs, lock=lock, revision=revision, reproduces=reproduces)
     setup = Setup(
         source,
         folder,
@@ -146,16 +153,17 @@ def trial(
         draft=draft,
         reproduces=read_bundle(reproduces.expanduser()) if reproduces else None,
         skip=skipped,
-        command=command_line("trial", *words, **options),
+        command=command_without_paths("trial", hub_origin(source)[0] or source, folder, *flags, **options),
     )
     _require_sound(setup)
     with progress_bar() as progress:
         for row in run_trial(setup, progress):
             write(f"{row['step']:13}{row['outcome']}\n" * (not json))
     report = {"bundle": folder / "bundle.zip"} | bundle_report(bundle := read_bundle(folder / "bundle.zip"))
-    for record in bundle.records.values() if save else ():
-        save_evidence(record)
+    if save:
+        report["evidence"] = _save_copies(bundle, command_line("trial", model, folder, *flags, **options | private))
     if json:
         return print_json(report)
     print_verdicts(report)
     write(f"Anyone can check it with `firewing audit`: {report['bundle']}\n")
+    write(f"Saved its records in {report.get('evidence')}\n" * save)

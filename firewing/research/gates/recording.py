@@ -49,7 +49,7 @@ def prompt_ids(prompter: Prompter, request: Mapping[str, Any]) -> list[int]:
     if taken := {"self", "prompt", "messages"} & set(options):
         raise RequestError(f"chat_template_kwargs cannot set {min(taken)}.")
     require_data_urls(messages)
-    return prompter.ids(messages, **{"tools": request.get("tools"), **options})
+    return prompter.ids(messages, **{"tools": request.get("tools"), **options, "parse_special": True})
 
 # %% ../../../nbs/research/gates/recording.ipynb #cf478e21
 Request = Mapping[str, Any]

@@ -5,7 +5,7 @@ __all__ = ['Records', 'FIDELITY', 'JUDGES', 'is_target', 'objection', 'decode', 
            'fidelity', 'identity', 'capability', 'reproduction', 'gate_table']
 
 # %% ../../../nbs/research/gates/verdicts.ipynb #b2358483
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -51,6 +51,15 @@ def _after_long_prompt(record: Evidence) -> list[dict[str, Any]]:
     return [run for run in _runs(record) if run["prompt_tokens"] >= prompt and run["tokens"] >= tokens]
 
 
+def _benches(records: Records, fits: Callable[[Evidence], Any]) -> list[Evidence]:
+    """Of each configuration, the newest benchmark that fits, or else the newest."""
+    newest = {}
+    for record in sorted(_of(records, "bench"), key=lambda it: (bool(fits(it)), not it.failure, it.recorded)):
+        memory, *rest = map(record.settings.get, ("memory", "draft", "temperature", "input"))
+        newest[memory and parse_size(memory), *rest] = record
+    return list(newest.values())
+
+
 def _best(gate: str, found: Sequence[Verdict], lacking: str) -> Verdict:
     order = [PASS, FAIL, NOT_PROVEN]
     return min(found, key=lambda each: order.index(each.status), default=Verdict(gate, NOT_PROVEN, lacking))
@@ -58,7 +67,7 @@ def _best(gate: str, found: Sequence[Verdict], lacking: str) -> Verdict:
 
 def decode(records: Records) -> list[Verdict]:
     found = []
-    for record in _of(records, "bench"):
+    for record in _benches(records, lambda it: len(_after_long_prompt(it)) >= limit("decode_runs")):
         if runs := _after_long_prompt(record) or _runs(record):
             speed, enough = summary(runs), len(_after_long_prompt(record)) >= limit("decode_runs")
             holds, stretch = (
@@ -70,22 +79,29 @@ def decode(records: Records) -> list[Verdict]:
     return [_best("Decode", found, "no benchmark")]
 
 # %% ../../../nbs/research/gates/verdicts.ipynb #e41593ac
+def _minutes(record: Evidence) -> float:
+    return _runs(record)[-1]["warm_seconds"] / 60 if _runs(record) else 0
+
+
 def sustained(records: Records) -> list[Verdict]:
-    found = []
-    for record in _of(records, "bench"):
-        if record.settings.get("sustained") and (lost := decay(runs := _runs(record))) is not None:
-            enough = (minutes := runs[-1]["warm_seconds"] / 60) >= limit("sustained_minutes")
+    found, series = [], [it for it in _of(records, "bench") if it.settings.get("sustained")]
+    for record in _benches(series, lambda it: _minutes(it) >= limit("sustained_minutes")):
+        if (lost := decay(_runs(record))) is not None:
+            enough = (minutes := _minutes(record)) >= limit("sustained_minutes")
             holds = lost <= limit("sustained_decay") + 1e-9 or not enough
             found.append(verdict("Sustained", f"decay {lost:.1%} in {minutes:.0f} minutes", holds, enough))
     return [_best("Sustained", found, "no sustained benchmark")]
 
 
+def _whole_prompts(record: Evidence) -> list[dict[str, Any]]:
+    least = limit("decode_prompt_tokens") if record.settings.get("input", "text") == "text" else 0
+    return [run for run in _runs(record) if not run["cached_prompt_tokens"] and run["prompt_tokens"] >= least]
+
+
 def first_token(records: Records) -> list[Verdict]:
     allowed, best = limits("first_token_seconds"), dict[str, float]()
-    for record in _of(records, "bench"):
-        kind, whole = record.settings.get("input", "text"), [r for r in _runs(record) if not r["cached_prompt_tokens"]]
-        runs = [run for run in whole if kind != "text" or run["prompt_tokens"] >= limit("decode_prompt_tokens")]
-        if runs and kind in allowed:
+    for record in _benches(records, _whole_prompts):
+        if (runs := _whole_prompts(record)) and (kind := record.settings.get("input", "text")) in allowed:
             best[kind] = min(best.get(kind, float("inf")), summary(runs)["first_token_seconds"])
     text = ", ".join(f"{kind} {best[kind]:.0f} s" if kind in best else f"no {kind}" for kind in allowed)
     holds = all(seconds <= allowed[kind] for kind, seconds in best.items())
@@ -118,7 +134,7 @@ def fidelity(records: Records) -> list[Verdict]:
         reference, tokens = record.settings["reference"], sum(len(sample["regret"]) for sample in record.samples)
         return reference["source"] != "firewing", len(record.samples) == reference["cases"], tokens
 
-    independent, whole, _ = standing(record := max(scorings, key=standing))
+    independent, whole, _ = standing(record := max(scorings, key=lambda it: (standing(it), it.recorded)))
     found = fidelity_verdicts(record.samples)
     if not independent or not whole:
         doubt = "part of a reference" if independent else "against Firewing itself"

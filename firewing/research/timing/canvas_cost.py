@@ -31,7 +31,7 @@ def time_steps(
         network: Any = runtime_of(model).engine.network
         c, random = network.config, np.random.default_rng(0)
         canvas, x = random.integers(c.vocab_size, size=c.canvas_length), mx.ones((c.canvas_length, c.hidden_size))
-        (it := runtime_of(model).denoising(prompt, len(canvas))).read(canvas[:prompt].tolist())
+        (it := runtime_of(model).denoising(prompt, len(canvas))).read(np.resize(canvas, prompt).tolist())
         each = load_of(unloaded.blueprint, runtime_of(model).engine.cache.store, prompt + len(canvas)).flops
         project, beliefs = network.layers[0].self_attn.q_proj, None
         flops = {"gemm": 2 * x.size * project.weight.encoding.rows, "head": 4 * x.size * c.vocab_size}
