@@ -22,8 +22,8 @@ from ..base.errors import FirewingError, RequestError
 from ..base.host import Progress, peak_footprint
 from ..base.settings import settings
 from ..base.sizes import format_size, parse_size
-from ..checkpoint.sources import locate
 from .terminal import Json, Memory, ModelName, Save, budget_of, print_json, progress_bar, write
+from ..loading.blueprint import locate_model
 from ..research.evidence import publishing
 from ..research.evidence.provenance import describe_model
 from ..research.evidence.records import Evidence, EvidenceError, all_evidence, new_evidence, save_evidence
@@ -239,7 +239,7 @@ def bench(
     policy = Policy(footprint=parse_size(max_footprint)) if max_footprint else Policy()
     budget, warm = budget_of(memory), max(warm, 2) if sustained else warm
     with progress_bar() as progress:
-        name = describe_model(folder := locate(source or model, progress=progress))["name"]
+        name = describe_model(folder := locate_model(source or model, progress))["name"]
         job = Job(folder, budget, prompt_tokens, options, policy=policy)
         outcome = run_bench(job, cold, warm, 60 * (sustained or 0), progress)
     modes = {sample["mode"] for sample in outcome.samples} or {outcome.mode}

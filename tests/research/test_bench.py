@@ -25,7 +25,7 @@ def test_cold_and_warm_runs_are_kept(tmp_path):
     assert not any(run["cached_prompt_tokens"] > 20 for run in report["samples"])
     assert report["summary"]["all"]["peak_memory_bytes"] < 400_000_000
     (record,) = all_evidence(tmp_path / "evidence").values()
-    assert record.samples == report["samples"] and str(FIXTURES) not in record.command
+    assert record.samples == report["samples"] and f"firewing bench {SMALL} --memory 400MB" in record.command
     assert {row["status"] for row in gate_table([record])["gates"]} == {"not proven"}
 
 

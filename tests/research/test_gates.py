@@ -163,6 +163,26 @@ def test_a_stopped_run_still_fails_host_safety_after_a_good_one(records):
     assert not_passed(records) == {"Host safety": "fail"}
 
 
+@pytest.mark.parametrize(
+    "gate, which, changes",
+    [
+        ("Decode", slice(None), {"decode_tokens_per_second": 3.5}),
+        ("Sustained", slice(20, None), {"decode_tokens_per_second": 4}),
+        ("First token", slice(None), {"first_token_seconds": 10**5}),
+    ],
+)
+def test_the_newest_benchmark_of_a_configuration_stands(records, gate, which, changes):
+    def taken(record, year, memory):
+        return replace(record, settings=record.settings | {"memory": memory}, recorded=f"{year}-01-01")
+
+    good, bad = records["bench"], spoil(deepcopy(records), "bench", which, changes)["bench"]
+    records["bench"] = taken(good, 2030, "12GiB")
+    assert not_passed(records | {"again": taken(bad, 2031, 12 * 2**30)}) == {gate: "fail"}
+    short = replace(bad, samples=[run(0) | {"prompt_tokens": 128}])
+    for other in (taken(bad, 2029, "12GiB"), taken(bad, 2031, "6GiB"), taken(short, 2031, "12GiB")):
+        assert not not_passed(records | {"again": other})
+
+
 def test_malformed_samples_get_a_message():
     with pytest.raises(EvidenceError, match="lacks what the gates need"):
         gate_table([made_up("bench", [{}])])

@@ -1,10 +1,12 @@
 """Whole trials on miniatures: their steps, stops, bundles and reproductions."""
 
 import json
+import shlex
 import shutil
 import zipfile
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from conftest import FIXTURES, edit_json, firewing_json, run_firewing
@@ -52,7 +54,10 @@ def test_from_the_evaluation_set_to_an_audited_bundle(tmp_path):
     score(reference := tmp_path / "reference.jsonl.zst", model=str(SEEING), record=requests)
     command = ["trial", SEEING, tmp_path / "trial", "--memory", "1.5GB", "--rehearse", "--reference", reference]
     command += [] if find_spec("torch") else ["--skip", "check"]
-    report = firewing_json(*command)
+    report = firewing_json(*command, "--packs", tmp_path / "my packs", "--revision", "abc", "--save")
+    (saved,) = {record.command for record in all_evidence(Path(report.pop("evidence"))).values()}
+    paths = {Path(word).absolute() for word in shlex.split(saved)}
+    assert {SEEING, tmp_path / "trial", reference, tmp_path / "my packs"} <= paths and "--revision abc" in saved
     assert [row["step"] for row in report["steps"]] == list(STEPS) and not report["failures"]
     assert len(report["gates"]) == 15 and {row["status"] for row in report["gates"]} == {"not proven"}
 
@@ -66,6 +71,8 @@ def test_from_the_evaluation_set_to_an_audited_bundle(tmp_path):
     assert [case["greedy"] for case in scored] == [True] + [False] * 4
     assert {row["capability"] for row in records["capability"].samples if "refusal" in row} <= {"tools"}
     assert not any(str(tmp_path) in json.dumps(vars(record)) for record in bundle.records.values())
+
+    assert "packs" not in bundle.trial.command and str(FIXTURES) not in bundle.trial.command
 
     shutil.copy(report.pop("bundle"), tmp_path / "sent.zip")
     shutil.rmtree(tmp_path / "trial")

@@ -88,7 +88,8 @@ def _token_ids(prompter: Prompter, anchors: Anchors) -> Iterator[dict[str, Any]]
     if anchors.chat:
         system, asked, ids = anchors.chat
         messages = [{"role": "system", "content": system}, {"role": "user", "content": asked}]
-        yield _sample("the ids of a chat", prompter.ids(messages, enable_thinking=False), ids, decisive=True)
+        ours = prompter.ids(messages, enable_thinking=False, parse_special=True)
+        yield _sample("the ids of a chat", ours, ids, decisive=True)
 
 
 def anchor_samples(
