@@ -57,14 +57,17 @@ def compare_policies(
     simulations = find_policies(policies) | YARDSTICKS
     if live:
         runtime_of(live).admit(max(trace.passages.values()), 0)
+        runtime_of(live).prefixes.trim(0)  # or they would take room from the cache
         admit_replay(runtime_of(live).engine, trace, max(sizes, default=0))
     for size in sizes:
         for name, simulation in simulations.items():
-            row = {"policy": name, "slots": size, "hit_rate": 1 - simulation(uses, size) / len(uses)}
+            row: dict[str, Any] = {"policy": name, "slots": size, "hit_rate": 1 - simulation(uses, size) / len(uses)}
             if live and isinstance(simulation, ByLayer):
                 run = run_schedule(runtime_of(live).engine, trace, size, simulation.given(uses))
                 row["live_hit_rate"] = 1 - run["misses"] / len(uses)
-            rows.append({**row, "live_hit_rate": row.get("live_hit_rate")} if live else row)
+            elif live:
+                row["live_hit_rate"] = None
+            rows.append(row)
     return rows
 
 # %% ../../nbs/lab/policies.ipynb #6cda0955

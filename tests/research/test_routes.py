@@ -1,12 +1,13 @@
 """Routing traces, the caches and bounds computed from them, and `firewing routes`."""
 
 import json
+import shlex
 from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 import pytest
-from conftest import FIXTURES, firewing_json, run_firewing
+from conftest import FIXTURES, ROOT, firewing_json, run_firewing
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,7 +21,9 @@ from firewing.research.caching.bounds import Bandwidths, Sizes, seconds, verify_
 from firewing.research.caching.mixed import best_mixture
 from firewing.research.caching.schedule import replay_trace
 from firewing.research.caching.simulator import POLICIES, Uses
-from firewing.research.caching.traces import HELD_OUT, TUNING, TraceError, read_trace, record_trace, save_trace
+from firewing.research.caching.traces import HELD_OUT, TUNING, Trace, TraceError, read_trace, record_trace, save_trace
+from firewing.research.evidence import charts
+from firewing.research.evidence.records import recorded
 from firewing.research.parity.reference import Golden
 
 GRANITE_TRACE, SMALL = FIXTURES / "routes/granite-v1.npz", FIXTURES / "granite-small"
@@ -224,3 +227,24 @@ def test_a_bad_passage_is_named_and_nothing_is_written(tmp_path, ids, message):
     with pytest.raises(FirewingError, match=f"bad.json: .*{message}"):
         routes(tmp_path / "t.npz", ids=[file], model=str(SMALL))
     assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.parametrize(
+    ("notebook", "tokens", "layers", "experts", "top"),
+    [("simulator", 1, 1, 2, 1), ("simulator", 7, 2, 5, 2), ("mixed", 3, 2, 5, 2), ("bounds", 1, 1, 2, 1)],
+)
+def test_a_notebook_takes_any_trace(notebook, tokens, layers, experts, top, tmp_path, monkeypatch):
+    chosen, file = random_uses(0, tokens, layers, experts, top).passes[:, 0], tmp_path / "my trace.npz"
+    save_trace(Trace({"name": "mine"}, "exact", experts, 100, 100, {"a": tokens}, np.arange(tokens), chosen), file)
+    monkeypatch.setenv("FIREWING_EVIDENCE", str(tmp_path))
+    monkeypatch.setattr(charts, "picture", lambda chart, caption: (chart.to_dict(), caption))  # a PNG is slow to draw
+    found = {}
+    for cell in json.loads((ROOT / f"nbs/research/caching/{notebook}.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), found)
+            found |= {"trace_file": str(file)} if "parameters" in cell["metadata"].get("tags", []) else {}
+    if notebook == "bounds":
+        assert {row["trace"] for row in found["gains"]} == {"ours", "yours"}
+    else:
+        ours, mine = recorded(found["record"].experiment)
+        assert ours.is_published and found["record"] == mine and shlex.split(mine.command)[-1] == str(file)

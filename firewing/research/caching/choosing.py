@@ -64,7 +64,7 @@ YARDSTICKS = {name: POLICIES[name] for name in ("ours", "LRU", "Belady by layer"
 def find_policies(policies: Iterable[str | NewPolicy]) -> dict[str, Simulation]:
     found: dict[str, Simulation] = {}
     for name, simulation in map(find_policy, policies):
-        while (POLICIES | found).get(name, simulation) is not simulation:
+        while (POLICIES | found).get(name, simulation) is not simulation or name == "offline":  # a replay's row
             name += "'"
         found[name] = simulation
     return found

@@ -81,6 +81,8 @@ def run_schedule(engine: Engine, trace: Trace, slots: int, policy: NewPolicy, of
     try:
         with following(engine, policy, slots), intercepted(engine, call):
             seconds = _decode(engine, trace)
+        if cache.capacity < min(slots, engine.ledger.all_slots):
+            raise BudgetError(f"The context left only {cache.capacity:,} slots in the budget. Ask for no more.")
     finally:
         cache.settle()
     counts = {"misses": cache.counts.misses - misses, "bytes_read": cache.reader.bytes_read - read}

@@ -7,8 +7,9 @@ __all__ = ['Simulation', 'POLICIES', 'Uses', 'misses_by_layer', 'Foreknown', 'mi
 # %% ../../../nbs/research/caching/simulator.ipynb #d2a566ac
 import heapq
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -113,7 +114,8 @@ def fewest_misses(uses: Uses, slots: int) -> int:
 Simulation = Callable[[Uses, int], int]
 
 
-class ByLayer(NamedTuple):
+@dataclass(frozen=True)
+class ByLayer:
     policy: Callable[..., Any]
     foresees: bool = False
 
