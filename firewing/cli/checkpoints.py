@@ -133,7 +133,7 @@ def twin(
     print_result(json, result, text)
 
 # %% ../../nbs/cli/checkpoints.ipynb #65c99532
-FORMAT_HELP = "lossless and zstd change no weight. q8, q6 and q4 are smaller, and run in modified mode."
+FORMAT_HELP = "lossless and zstd change no weight. q8, q6, q5, q4, q3 and q2 are smaller, and run in modified mode."
 
 
 def pack(

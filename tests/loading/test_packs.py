@@ -23,7 +23,9 @@ from firewing.loading.blueprint import read_blueprint
 from firewing.loading.packer import pack
 from firewing.ops.backend import cpu_kernels, using
 from firewing.research.drafts.oracles import with_mtp_head
+from firewing.research.quantization.rounding import each_expert, values_of
 from firewing.storage.cache import ExpertCache
+from firewing.storage.forms.affine import affine_matrix, group_for
 from firewing.storage.reader import Reader
 
 IDS, QWEN, GRANITE = list(range(250, 270)), FIXTURES / "qwen-small", FIXTURES / "granite-small"
@@ -67,6 +69,16 @@ def test_fewer_bits_cost_more_and_say_so(packed, source):
     errors = [np.median(np.abs(logits(packed(source, format)) - expected)) for format in ("q8", "q6", "q4")]
     assert 0 < errors[0] < errors[2] and errors[0] < 0.1 * expected.std()
     assert firewing.load(packed(source, "q8")).generate(IDS, max_tokens=2).mode == "modified"
+
+
+@pytest.mark.parametrize("bits", [5, 3, 2])
+def test_a_pack_takes_every_width_that_the_kernels_have(packed, bits):
+    with firewing.load(GRANITE) as original, firewing.load(packed(GRANITE, f"q{bits}")) as model:
+        exact, rounded = (dict(each_expert(runtime_of(it).engine, 1, np.arange(2))) for it in (original, model))
+        assert model.mode == "modified"
+    for before, after in zip(exact[1], rounded[1], strict=True):
+        assert np.allclose(after, values_of(affine_matrix(before, bits, group_for(before.shape[1]))), atol=1e-6)
+    assert np.array_equal(logits(packed(GRANITE, f"q{bits}"), slots=3), logits(packed(GRANITE, f"q{bits}")))
 
 
 @pytest.mark.parametrize("format", ["zstd", "q4"])
@@ -256,7 +268,7 @@ def test_a_destination_that_is_not_this_jobs_is_left_alone(packed, copy_of, tmp_
         (notes / "pack-00001.safetensors", "q4", "not empty"),
         (mine, "q8", "format q4"),
         (mine, " Q4", "other files"),
-        (tmp_path / "new", "q5", "lossless, zstd, q8, q6, q4"),
+        (tmp_path / "new", "q7", "lossless, zstd, q8, q6, q5, q4, q3, q2"),
     ]:
         with pytest.raises(RequestError, match=message):
             pack(source, out, format)
