@@ -8,7 +8,7 @@ import time
 import pytest
 from conftest import FIXTURES, ROOT, firewing_json, run_firewing
 
-from firewing.base.errors import FirewingError
+from firewing.base.errors import BudgetError, FirewingError
 from firewing.research.evidence.records import all_evidence
 from firewing.research.gates.verdicts import gate_table
 from firewing.research.timing.bench import run_bench
@@ -39,6 +39,16 @@ def test_a_breach_is_kept_as_failed_evidence_unasked(tmp_path):
     assert result.returncode == 1 and "Host safety: the footprint" in result.stderr
     (record,) = all_evidence(tmp_path / "evidence").values()
     assert record.failure == json.loads(result.stdout)["failure"] and record.settings["breach"]
+
+
+def one_token_of_room(model):
+    generate = model.generate
+    model.generate = lambda prompt, **options: generate(prompt, **options | {"max_tokens": 1})
+
+
+def test_an_answer_that_the_budget_cuts_short_is_no_sample():
+    with pytest.raises(BudgetError, match="room for 1 of 4 tokens"):
+        run_fresh(SMALL, prompt=8, setup="test_bench:one_token_of_room", env=HERE, max_tokens=4)
 
 
 def hang(_):

@@ -25,6 +25,7 @@ from ...chat.prompts import Prompter
 from ...chat.tokenizer import Tokenizer
 from .responses import TOP, ScoreError
 from ..parity.reference import earliest_ties, reference_model
+from ..timing.runs import whole_reply
 
 # %% ../../../nbs/research/gates/recording.ipynb #4bfc7e5c
 LOGITS_AT_ONCE = 2**20
@@ -114,7 +115,7 @@ GREEDY: dict[str, Any] = dict(temperature=0, repetition_penalty=1, presence_pena
 def ask_firewing(model: Model, request: Request) -> dict[str, Any]:
     prompter = runtime_of(model).unloaded.prompter
     prompt = prompt_ids(prompter, request)
-    tokens = model.generate(prompt, max_tokens=request["max_tokens"], **GREEDY).token_ids
+    tokens = whole_reply(model, prompt, max_tokens=request["max_tokens"], **GREEDY).token_ids
     assert prompter.tokenizer
     rows = (row for block in forced_logits(model, prompt, tokens) for row in block)
     steps = [_step(row, token, prompter.tokenizer) for row, token in zip(rows, tokens, strict=True)]

@@ -17,6 +17,7 @@ from ...base.host import Progress, no_progress
 from ...chat.prompts import Pictured, checked_ids
 from .recording import GREEDY, forced_logits, log_softmax, prompt_ids
 from .responses import GRADERS, Completion, Reference, ScoreError, read_completion
+from ..timing.runs import whole_reply
 
 # %% ../../../nbs/research/gates/scoring.ipynb #054b84db
 def divergence(reference: np.ndarray, local: np.ndarray) -> np.ndarray:
@@ -64,7 +65,7 @@ def _sample(model: Model, case: Mapping[str, Any]) -> dict[str, Any]:
     if "answer" in case and prompter.tokenizer:
         tokens, asked = completion.ids, request.get("max_tokens")
         if not all(sample["follows"]):
-            tokens = model.generate(prompt, max_tokens=asked or len(tokens), **GREEDY).token_ids
+            tokens = whole_reply(model, prompt, max_tokens=asked or len(tokens), **GREEDY).token_ids
         texts = {"reference_right": completion.ids, "local_right": tokens}
         sample |= {key: is_right(runtime_of(model).unloaded, case, ids) for key, ids in texts.items()}
     return sample

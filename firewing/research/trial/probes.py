@@ -20,6 +20,7 @@ from ...models.qwen.config import text_settings
 from ...models.rotary import Rotary, rope_settings
 from ..gates.recording import GREEDY
 from ..gates.responses import GRADERS
+from ..timing.runs import whole_reply
 from . import drawings, tasks
 from .tasks import Task, user
 
@@ -70,7 +71,7 @@ def _stretch(model: Model, context: int) -> dict[str, Any]:
 def _ask(model: Model, task: Task, reuse: bool = False) -> Reply:
     tokens = SHORT_ANSWER if task.grader == "first line" else 128
     options: Any = GREEDY | task.options | {"max_tokens": tokens, "thinking": False, "reuse_prefix": reuse}
-    return model.generate(drawings.drawn(task.messages), **options)
+    return whole_reply(model, drawings.drawn(task.messages), **options)
 
 
 def _graded(task: Task, reply: Reply) -> dict[str, Any]:
