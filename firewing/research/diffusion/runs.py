@@ -10,7 +10,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, TypedDict
@@ -19,7 +19,7 @@ from msgspec import Meta
 
 from ...base.errors import quoted
 from ...base.files import Finite, as_shape, atomic_file, read_object
-from .prompts import EvaluationError, Question, question_from
+from .prompts import EvaluationError, Question, composed, question_from
 from ..gates.responses import contains_answer
 
 # %% ../../../nbs/research/diffusion/runs.ipynb #e3f755a2
@@ -35,6 +35,7 @@ def answer_of(text: str) -> str:
 
 def measure(text: str, answers: Sequence[str]) -> dict[str, bool]:
     """The verdicts on a reply, given with its channel marks."""
+    text, answers = composed(text), list(map(composed, answers))
     return {
         "answer_hit": any(contains_answer(answer_of(text), answer) for answer in answers),
         "hit_anywhere": any(contains_answer(text, answer) for answer in answers),
@@ -45,7 +46,7 @@ def measure(text: str, answers: Sequence[str]) -> dict[str, bool]:
 # %% ../../../nbs/research/diffusion/runs.ipynb #be94200d
 def similarity(first: str, second: str) -> float:
     """From 0, for no word in common, to 1, for the same words in the same order."""
-    left, right = (re.findall(r"<[\w|]+>|\w+|\S", text) for text in (first, second))
+    left, right = (re.findall(r"<[\w|]+>|\w+|\S", composed(text)) for text in (first, second))
     places = dict[str, int]()
     for place, word in enumerate(left):
         places[word] = places.get(word, 0) | 1 << place
@@ -146,6 +147,14 @@ class _RunFile(TypedDict):
     prompts: list
     samples: list[Sample]
 
+# %% ../../../nbs/research/diffusion/runs.ipynb #3ba94873
+def _with_questions(run: Run, stored: list, path: Path) -> Run:
+    prompts = [question_from(each, f"{path}, prompt {n}", n) for n, each in enumerate(stored, start=1)]
+    if len({each.name for each in prompts}) == len(prompts):
+        return replace(run, prompts=prompts, samples=[replace(each, name=composed(each.name)) for each in run.samples])
+    names = [str(fields.get("name", each.name)).strip() for each, fields in zip(prompts, stored, strict=True)]
+    return replace(run, prompts=[replace(each, name=name) for each, name in zip(prompts, names, strict=True)])
+
 # %% ../../../nbs/research/diffusion/runs.ipynb #fdeb6a28
 def read_run(path: Path) -> Run:
     """The run in a file."""
@@ -153,7 +162,7 @@ def read_run(path: Path) -> Run:
         raise EvaluationError(f"{path} is not a run of version {VERSION}. `firewing evaluate --output` writes one.")
     run = Run(**as_shape(value, _RunFile, path, EvaluationError))
     run.geometry = {name: run.geometry[name] for name in GEOMETRY}
-    run.prompts = [question_from(each, f"{path}, prompt {n}", n) for n, each in enumerate(run.prompts, start=1)]
+    run = _with_questions(run, run.prompts, path)
     for n, steps in enumerate((sample.steps for sample in run.samples), start=1):
         if not 0 < len(steps) <= run.geometry["canvases"] or max(steps) > run.geometry["steps"]:
             raise EvaluationError(

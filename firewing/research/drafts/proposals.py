@@ -47,7 +47,7 @@ def record_proposals(
     model: Source,
     draft: str | Path,
     prompts: Sequence[Prompt],
-    memory: str | None = None,
+    memory: str | int | None = None,
     seed: int = 0,
     **options: Any,
 ) -> dict[str, Any]:
