@@ -40,6 +40,17 @@ REFUSED = [
     ("30_storage", f"{SMALL} -p experiments ablations -p budgets 1GB", "ignore budgets"),
     ("30_storage", f"{SMALL} -p experiments budget", "some of: budgets ablations"),
     ("30_storage", f"{SMALL} -p budgets '1GB lots'", "'lots' is not a size"),
+    ("00_lock", "-p timed False", "ignore timed"),
+    ("00_lock", "-p twin fixtures/qwen-small -p budgets 1GB", "ignore budgets"),
+    ("00_lock", f"{SMALL} -p twin absent", "'absent' is neither a folder"),
+    ("20_speculative", "-p tokens 8", "ignore tokens"),
+    ("20_speculative", f"{SMALL} -p experiments work -p repeats 3", "ignore repeats"),
+    ("20_speculative", f"{SMALL} -p experiments speed -p pack fixtures/packs/v1-q4", "ignore pack"),
+    ("findings/draft_penalties", SMALL, "Add -p draft"),
+    ("findings/draft_penalties", "-p regenerate True -p max_tokens 5", "ignore regenerate"),
+    ("findings/lost_drafts", "-p captures docs", "neither a capture"),
+    ("findings/trained_diffusion", "-p steps 5", "ignore steps"),
+    ("findings/trained_drafters", "-p mtp_steps 5", "ignore mtp_steps"),
     ("10_forward", "-p modle x", "no parameter modle"),
     ("40_diffusion", "-p seeds 1", "ignore seeds"),
     ("40_diffusion", "-p rerun false -p canvases 12", "ignore canvases"),
@@ -54,27 +65,35 @@ def test_a_parameter_that_cannot_be_used_stops_the_first_cell(name, options, mes
         run_cells(f"papermill nbs/{name}.ipynb out {options}", tmp_path / "out.ipynb", until="Rerun(")
 
 
-def test_a_storage_rerun_is_drawn_beside_ours_and_its_command_repeats_it(tmp_path):
+def test_papermill_itself_stops_on_budgets_without_a_model(tmp_path):
+    options = ["-p", "memory", "800MB", "-p", "budgets", "700MB 1.5GB"]
+    command = [sys.executable, "-m", "papermill", "nbs/30_storage.ipynb", tmp_path / "out.ipynb", *options]
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    assert result.returncode and "would ignore budgets and memory" in result.stderr
+
+
+@pytest.mark.parametrize("prompts", ["Why, then?", '["Why, then?"]'])
+def test_one_prompt_is_not_read_as_a_list_of_letters(prompts, tmp_path):
+    command = f"papermill nbs/findings/draft_penalties.ipynb out -p prompts '{prompts}'"
+    assert run_cells(command, tmp_path / "out.ipynb", until="Rerun(")["prompts"] == ["Why, then?"]
+
+
+def test_a_storage_rerun_is_shown_beside_ours_and_its_command_repeats_it(tmp_path, monkeypatch):
     def files():
         return {path.name: path.read_bytes() for path in (ROOT / "evidence").glob("*.json")}
 
     def work(record):
         return [(run["budget"], run["tokens"], run["output_sha256"]) for run in record.samples]
 
-    before, out = files(), tmp_path / "out.ipynb"
-    options = shlex.split(f"{SMALL} -p experiments budgets -p budgets '1GB, 700mb' -p repeats 1")
-    command = [sys.executable, "-m", "papermill", "nbs/30_storage.ipynb", out, *options]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    before, out, shown = files(), tmp_path / "out.ipynb", []
+    monkeypatch.setattr("IPython.display.display", shown.append)
+    options = f"{SMALL} -p experiments budgets -p budgets '1GB, 700mb' -p repeats 1"
+    run_cells(f"papermill nbs/30_storage.ipynb out {options}", out, until="def summary(")
     ours, mine = recorded("streaming-budgets")
     assert files() == before and ours == published("streaming-budgets")
     assert [each[:2] for each in work(mine)] == [(700_000_000, 48), (1_000_000_000, 48)]
-
-    outputs = [output for cell in json.loads(out.read_text())["cells"] for output in cell.get("outputs", [])]
-    tables = ["".join(output.get("data", {}).get("text/markdown", "")) for output in outputs]
-    for record in (ours, mine):
-        (shown,) = [text for text in tables if text.startswith("| budget") and record.caption in text]
-        assert ("tokens/s" in shown) == (record is mine)
+    for record, table in zip((ours, mine), shown, strict=True):
+        assert record.caption in table.data and ("tokens/s" in table.data) == (record is mine)
 
     run_cells(mine.command, out, until="rerun.save(")
     (again,) = [record for record in recorded("streaming-budgets") if record not in (ours, mine)]
