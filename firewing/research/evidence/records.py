@@ -187,8 +187,8 @@ def read_record(path: Path) -> Evidence:
             data = file.read(MAX_TEXT_BYTES)
     except OSError as cause:
         raise EvidenceError(f"Cannot read the record {path}: {cause.strerror}.") from cause
-    if hashlib.sha256(data).hexdigest() != path.stem:
-        raise EvidenceError(f"{path} has been altered: its SHA-256 is not its name. Restore it, or run it again.")
+    if hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest() != path.stem:  # git may change its one line end
+        raise EvidenceError(f"{path} has been altered or renamed: its SHA-256 is not its name. Restore it.")
     fields = parse_json(data, path, EvidenceError)
     if not isinstance(fields, dict) or fields.get("version") != VERSION:
         raise EvidenceError(f"{path} is not an evidence record of version {VERSION}.")
@@ -211,7 +211,7 @@ def _newest(*folders: Path) -> dict[str, tuple[Path, str, str]]:
 
 def all_evidence(folder: Path | None = None) -> dict[str, Evidence]:
     """Every current record, verified, by its SHA-256."""
-    folders = folder or evidence_folder(), own_folder(folder)
+    folders = folder or published_folder(), own_folder(folder)
     records = {entry[2]: _indexed(*entry) for entry in _newest(*folders).values()}
     for path in {path for each in folders for path in each.glob(RECORD_FILES)}:
         if path.stem not in records and read_record(path).failure:

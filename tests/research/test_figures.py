@@ -1,0 +1,47 @@
+"""Every published figure has a record, from a commit that anyone can check out."""
+
+import re
+
+import pytest
+from conftest import ROOT
+
+from firewing.research.evidence.publishing import is_before, unfit
+from firewing.research.evidence.records import EvidenceError, read_index, read_record
+from firewing.research.figures import BLOCK, write_figures
+
+FIRST_RELEASE = "93c17ee"
+
+
+@pytest.fixture(autouse=True)
+def in_the_checkout(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+def test_the_pages_say_what_the_records_do():
+    assert write_figures(check=True) == []
+
+
+def test_a_figure_that_is_changed_by_hand_is_noticed_and_mended(tmp_path, monkeypatch):
+    for name in ("nbs", "evidence", "settings.ini"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (tmp_path / "docs").mkdir()
+    true = BLOCK.search((ROOT / "README.md").read_text())[0]
+    (tmp_path / "README.md").write_text(changed := re.sub(r"\d\.\d \(", "99.9 (", true, count=1))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(EvidenceError, match="README.md differ"):
+        write_figures(check=True)
+    assert (tmp_path / "README.md").read_text() == changed
+    assert write_figures() == ["README.md"] and (tmp_path / "README.md").read_text() == true
+
+
+def test_the_readme_types_no_measured_figure():
+    """Outside its blocks it has only the goal's speed, and no share or ratio."""
+    typed = BLOCK.sub("", (ROOT / "README.md").read_text())
+    assert re.findall(r"[\d.]+(?: accepted)?(?: tokens/s| times|%|×| ms| GB/s)", typed) == ["4 accepted tokens/s"]
+
+
+def test_every_published_record_can_be_taken_again():
+    branch = "HEAD" if is_before(FIRST_RELEASE, "HEAD") else None  # a shallow clone or an archive has no history
+    index = read_index(ROOT / "evidence")
+    reasons = {title: unfit(read_record(ROOT / f"evidence/{sha}.json"), branch) for title, sha in index.items()}
+    assert index and {title: reason for title, reason in reasons.items() if reason} == {}
