@@ -116,7 +116,7 @@ MALFORMED = [
     (HELLO | {"response_format": {"type": "yaml"}}, "response_format"),
     (HELLO | {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     (HELLO | {"metadata": [[]] * 1_000_000}, "too small for a request this large"),
-    ({"messages": turn("1," * 500_000)}, "too small for a request this large"),
+    ({"messages": turn("1" * 1_000_000)}, "too small for tokenizing"),
 ]
 
 
