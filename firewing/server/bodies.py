@@ -107,7 +107,8 @@ def _field(fields: Mapping[str, Any], name: str, kind: type) -> Any:
 
 
 def _common_options(body: Mapping[str, Any], chat: bool) -> dict[str, Any]:
-    for name, idle in (UNSUPPORTED | {"add_special_tokens": (not chat,)}).items():
+    by_route = {"add_special_tokens": (not chat,), "parse_special": (True, False) if chat else (True,)}
+    for name, idle in (UNSUPPORTED | by_route).items():
         if name in body and body[name] not in idle:
             raise RequestError(f"This server does not support {name}, which is {quoted(body[name])}. Leave it out.")
     body = {name: body[other] for name, others in SYNONYMS.items() for other in others[::-1] if other in body} | {
