@@ -190,7 +190,7 @@ def default_options(folder: Path, config: Mapping[str, Any], tokenizer: Tokenize
     try:
         for token in (ids := ids if isinstance(ids, list) else [ids]):
             check_number("eos_token_id", token, 0, 2**31, whole=True)
-        end = tokenizer and tokenizer.backend.token_to_id(mended(named_tokens(folder).get("eos_token", "")))
+        end = tokenizer.backend.token_to_id(mended(named_tokens(folder).get("eos_token", ""))) if tokenizer else None
         options = Options(default_sampling(generation), stop_ids=frozenset(ids if end is None else [*ids, end]))
         return options.with_changes({"stop": generation.get("stop_strings", generation.get("stop"))})
     except RequestError as cause:

@@ -59,7 +59,8 @@ class Shield:
     """Keeps the control tokens of one checkpoint out of other people's text."""
 
     def __init__(self, tokenizer: Tokenizer, controls: Mapping[int, str]) -> None:
-        self.backend, self.controls, self.spellings = tokenizer.backend, controls, tuple(controls.values())
+        self.backend: Any = tokenizer.backend
+        self.controls, self.spellings = controls, tuple(controls.values())
         self.longest = max(map(len, self.spellings), default=0)
         self.firsts = re.compile("|".join({re.escape(spelling[0]) for spelling in self.spellings}) or "(?!)")
 
@@ -78,7 +79,7 @@ class Shield:
         return each_string(mended(value), self._marked)
 
     @cached_property
-    def _plain(self) -> tokenizers.Tokenizer:
+    def _plain(self) -> Any:
         plain, added = tokenizers.Tokenizer(self.backend.model), self.backend.get_added_tokens_decoder()
         plain.normalizer, plain.pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
         plain.add_tokens([token for number, token in added.items() if number not in self.controls])

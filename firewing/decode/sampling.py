@@ -72,7 +72,9 @@ class Sampling:
 # %% ../../nbs/decode/sampling.ipynb #f137ed60
 def default_sampling(generation_config: Mapping[str, Any]) -> Sampling:
     """The sampling that a checkpoint's publisher recommends."""
-    given = {f.name: generation_config[f.name] for f in fields(Sampling) if generation_config.get(f.name) is not None}
+    given: Any = {
+        f.name: generation_config[f.name] for f in fields(Sampling) if generation_config.get(f.name) is not None
+    }
     return Sampling(
         **given | {"temperature": given.get("temperature", 1.0) if generation_config.get("do_sample") else 0}
     )
