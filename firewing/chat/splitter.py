@@ -22,20 +22,38 @@ class Shape:
     tools: Mapping[str, Tool] = field(default_factory=dict)
     one_call: bool = False  # the answer ends with its first call
     json: bool = False  # text is JSON, in whose strings a marker means nothing
+    narrowed: bool = False  # the prompt shows tools that may not be called
 
     @property
     def markers(self) -> list[str]:
         return [*(self.thought or ()), *(self.markup.markers if self.markup else ())]
+
+# %% ../../nbs/chat/splitter.ipynb #91accdac
+def _opens_call(tape: Tape, markup: CallMarkup, closing: str) -> Reading[bool]:
+    """Whether a call comes next, before `closing`. Nothing is read."""
+    ahead, calls, seen = Tape(), Calls({}), 0
+    reading = markup.read(ahead, calls)
+    while True:
+        ahead.text, ahead.ended, seen = (
+            ahead.text + tape.text[seen:],
+            tape.ended or closing in tape.text,
+            len(tape.text),
+        )
+        if next(reading, True) or calls.calls:
+            return bool(calls.calls)
+        yield
 
 # %% ../../nbs/chat/splitter.ipynb #045c0fd3
 class Splitter:
     def __init__(self, shape: Shape) -> None:
         self.shape, self.tape, self.calls = shape, Tape(), Calls(shape.tools)
         self._reasoning, self._text, self._recent = list[str](), list[str](), list[str]()
-        self._reading = self._read()
+        self._reading, self._cut = self._read(), False
 
-    def add(self, text: str, last: bool = False) -> tuple[str, str]:
-        """The reasoning and the text that have become certain. What is known of calls is in `calls`."""
+    def add(self, text: str, last: bool = False, cut: bool = False) -> tuple[str, str]:
+        """The reasoning and the text that have become certain. What is known of calls is in `calls`.
+        `cut` says that a limit ends the answer, and not the model."""
+        self._cut = cut
         self._recent.append(text)
         self.tape.text, self.tape.ended = self.tape.text + text, last
         next(self._reading, None)
@@ -47,17 +65,34 @@ class Splitter:
         shape, tape = self.shape, self.tape
         if shape.thought and (shape.thinking or (yield from tape.begins(shape.thought.opening))):
             yield from tape.skip_spaces()
-            yield from tape.until([shape.thought.closing], Trimmed(self._reasoning.append))
+            yield from self._read_thought(shape.thought.closing)
             yield from tape.skip_spaces()
         if shape.markup and shape.json and (marker := (yield from tape.begins(*shape.markup.markers))):
             tape.text = marker + tape.text
         elif shape.json or not shape.markup:
             yield from tape.until([], self._text.append)
         if shape.markup:
-            yield from self._read_calls(shape.markup)
+            yield from self._read_calls(shape.markup, text := Trimmed(self._text.append))
+            self._text.append("" if self.calls.calls else text.held)
 
-    def _read_calls(self, markup: CallMarkup) -> Reading[None]:
-        text = Trimmed(self._text.append)
+    def _read_thought(self, closing: str) -> Reading[None]:
+        tape, markup, reasoning = self.tape, self.shape.markup, Trimmed(self._reasoning.append)
+        while (marker := (yield from tape.until([closing, *(markup.markers if markup else ())], reasoning))) != closing:
+            if not (marker and markup):
+                return
+            if not (yield from _opens_call(tape, markup, closing)):
+                reasoning(marker)
+                continue
+            held = [marker]
+            if (yield from tape.until([closing], held.append)):
+                return reasoning("".join(held))
+            if self._cut and Splitter(Shape(markup=markup)).add("".join(held), last=True)[1].strip():
+                return reasoning("".join(held))
+            tape.text = "".join(held)
+            yield from self._read_calls(markup, reasoning)
+            tape.text = ""
+
+    def _read_calls(self, markup: CallMarkup, text: Trimmed) -> Reading[None]:
         while marker := (yield from self.tape.until(markup.markers, text)):
             before, self._recent = len(self.calls.calls), [self.tape.text]
             yield from markup.read(self.tape, self.calls)
@@ -66,4 +101,3 @@ class Splitter:
                 text(marker)
             elif len(self.calls.calls) > self.calls.finished:
                 return  # after a broken call, nothing can be told from its remains
-        self._text.append("" if self.calls.calls else text.held)

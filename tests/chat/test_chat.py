@@ -8,6 +8,7 @@ import tokenizers
 from conftest import FIXTURES, firewing_json, run_firewing
 
 import firewing
+from firewing.api.options import Options
 from firewing.research.drafts.oracles import drafter_fixture
 
 FIELDS = {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
@@ -86,3 +87,47 @@ def test_the_terminal_keeps_the_conversation():
     assert [message["content"] for message in talk["messages"][::2]] == ["One", "Three\nFour"]
     assert talk["replies"][1]["stats"]["cached_prompt_tokens"] > 0
     assert "/help lists" in run_firewing(*arguments, input="/retry\n").stderr
+
+
+def allowing(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_narrow_the_calls_and_keep_the_prompt(qwen):
+    model, encode = qwen
+    closed = {"type": "object", "additionalProperties": False}
+    tools = [*TOOLS, {"type": "function", "function": {"name": "now", "parameters": closed}}]
+    options = dict(tools=tools, thinking=False, parallel_tool_calls=False, seed=0)
+    reply = model.generate("Weather?", tool_choice=allowing("required", "now"), max_tokens=60, **options)
+    assert [call["function"] for call in reply.tool_calls] == [{"name": "now", "arguments": "{}"}]
+    assert reply.prompt_ids == model.generate("Weather?", max_tokens=1, **options).prompt_ids
+    flat = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "now"}]}
+    for choice in (allowing("auto", "now"), flat):
+        turn = model._runtime.unloaded.turns.turn("Weather?", reply.prompt_ids, Options(tools=tools, tool_choice=choice))
+        answers = "No call.", "<tool_call>\n<function=now>", "<tool_call>\n<function=forecast>"
+        assert [turn.constraint.allowed(encode(text)) is not None for text in answers] == [True, True, False]
+    for choice in (allowing("auto", "other"), allowing("required"), allowing("any", "now")):
+        with pytest.raises(firewing.FirewingError, match="other|allowed_tools must"):
+            model.generate("Weather?", tool_choice=choice, **options)
+
+
+def test_a_call_may_end_a_thought_that_is_never_closed(qwen):
+    model, encode = qwen
+    forced = encode(f"Rain?\n{CALL}<|im_end|>")
+    *_, last = pieces = list(model.stream("Weather?", tools=TOOLS, thinking=True, force_ids=forced))
+    reply, deltas = last.reply, [delta["function"] for piece in pieces for delta in piece.tool_calls]
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("Rain?", "", "tool_calls")
+    assert [json.loads(delta["arguments"]) for delta in deltas] == [{"city": "42", "days": 3}]
+    options = Options(tools=TOOLS, tool_choice="required")
+    constraint = model._runtime.unloaded.turns.turn("Weather?", reply.prompt_ids, options).constraint
+    assert constraint.allowed(forced[:-1])[forced[-1]] and not constraint.allowed(encode("Rain?"))[forced[-1]]
+
+
+def test_a_grammar_is_compiled_only_if_the_budget_has_room(qwen):
+    asked, turns = [], qwen[0]._runtime.unloaded.turns
+    for count in (1, 20_000):
+        schema = {"enum": [f"word{n}" for n in range(count)]}
+        options = Options(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+        turns.turn("Hello", [1], options, asked.append)
+        assert (asked[-1] > 30e6) == (count > 1)

@@ -1,36 +1,301 @@
-"""What every tool-call markup in the table must do."""
+"""What every tool-call markup in the table must do, and that a schema means the same there as in a response format."""
 
 import json
+import random
+from datetime import date, datetime
+from decimal import Decimal
+from enum import Enum
+from functools import cache
+from ipaddress import IPv6Address
+from typing import Annotated, Any, Literal
+from uuid import UUID
 
 import jsonschema
 import numpy as np
 import pytest
 from conftest import FIXTURES
+from pydantic import BaseModel, ConfigDict, Field
 
+from firewing.base.errors import RequestError
 from firewing.chat.grammar import GrammarConstraint, grammar_for, token_tree
+from firewing.chat.markup.granite import GRANITE
+from firewing.chat.markup.qwen import QWEN
 from firewing.chat.splitter import Shape, Splitter
-from firewing.chat.template import CALL_MARKUPS, call_markup_of
+from firewing.chat.template import CALL_MARKUPS, THOUGHTS, call_markup_of
 from firewing.chat.tokenizer import read_tokenizer
 from firewing.chat.tools import Tool
 
 STOP = 258
-PROPERTIES = {"code": {"enum": ["007", "true"]}, "copies": {"type": "integer", "minimum": 1, "maximum": 9}}
-SCHEMA = {"type": "object", "properties": PROPERTIES, "required": list(PROPERTIES), "additionalProperties": False}
+markups = pytest.mark.parametrize("markup", CALL_MARKUPS, ids=lambda markup: markup.sign)
+places = pytest.mark.parametrize("markup", [None, *CALL_MARKUPS], ids=lambda markup: markup.sign if markup else "format")
 
 
-@pytest.mark.parametrize("markup", CALL_MARKUPS, ids=lambda markup: markup.sign)
-def test_what_the_grammar_allows_is_read_as_valid_calls(markup):
-    assert call_markup_of(f"Write {markup.sign} to call a tool.") is markup
-    tokenizer, random = read_tokenizer(FIXTURES / "qwen-small"), np.random.default_rng(0)
-    shape = Shape(markup=markup, tools={"post": Tool(SCHEMA, strict=True)})
-    constraint = GrammarConstraint(token_tree(tokenizer, 320, {STOP}), grammar_for(shape, True, None, {}))
-    for _ in range(5):
-        answer, splitter = [], Splitter(shape)
-        while (token := int(random.choice(np.flatnonzero(constraint.allowed(answer))))) != STOP:
+def written(markup, value):
+    """An answer as a model would write it."""
+    text = json.dumps(value, ensure_ascii=False)
+    if markup is QWEN:
+        texts = {key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for key, v in value.items()}
+        parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+        return f"<tool_call>\n<function=post>\n{parameters}</function>\n</tool_call>"
+    return {None: text, GRANITE: f'<|tool_call|>[{{"name": "post", "arguments": {text}}}]'}[markup]
+
+
+@cache
+def vocabulary():
+    tokenizer = read_tokenizer(FIXTURES / "qwen-small")
+    return tokenizer, token_tree(tokenizer, 320, {STOP})
+
+
+class Held:
+    """A schema as a response format, or as the parameters of a tool that must be called."""
+
+    def __init__(self, markup, schema, strict=True):
+        self.markup, (self.tokenizer, tree), tool = markup, vocabulary(), Tool({**schema, "type": "object"}, strict)
+        self.shape = Shape(markup=markup, tools={"post": tool}, one_call=True) if markup else Shape(json=True)
+        self.constraint = GrammarConstraint(tree, grammar_for(self.shape, bool(markup), None if markup else tool, {}))
+
+    def accepts(self, value):
+        mask = self.constraint.allowed(self.tokenizer.encode(written(self.markup, value)))
+        return mask is not None and mask[STOP]
+
+    def read(self, text):
+        splitter = Splitter(self.shape)
+        rest = splitter.add(text, last=True)[1]
+        if self.markup:
+            assert not rest and splitter.calls.finished == 1, text
+        return json.loads(splitter.calls.calls[0]["function"]["arguments"] if self.markup else rest)
+
+    def generate(self, rng):
+        """A random walk, drawn ever more to the signs that end things. None if it does not end."""
+        answer, weights = [], np.ones(320)
+        weights[self.tokenizer.encode('0123456789-.,[{nul"')] = 8
+        closing = [*self.tokenizer.encode('"]}\n</parameter>@:.b'), STOP]
+        while len(answer) < 1500:
+            weights[closing] = 4 + len(answer) / 4
+            odds = self.constraint.allowed(answer) * weights
+            tail = self.tokenizer.decode(answer[-13:])
+            for n in range(1, 13):  # chance alone would never finish a closing tag
+                if tail.endswith("\n</parameter>"[:n]):
+                    odds[self.tokenizer.encode("\n</parameter>"[n])] *= 1000
+            if (token := int(np.searchsorted(np.cumsum(odds), rng.random() * odds.sum()))) == STOP:
+                return self.read(self.tokenizer.decode(answer))
+            assert odds[token], self.tokenizer.decode(answer)
             answer.append(token)
-            assert splitter.add(tokenizer.decode([token])) == ("", "")
-        assert splitter.add("", last=True) == ("", "")
-        assert splitter.calls.finished == len(splitter.calls.calls) > 0
-        for call in splitter.calls.calls:
-            assert call["function"]["name"] == "post"
-            jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+
+
+class Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Level(Enum):
+    none, low = "None", "007"
+
+
+class Search(Closed):
+    limit: int = Field(10, ge=1, le=99)
+    ratio: float | None = Field(None, gt=0, lt=1)
+    path: str = Field(min_length=2, max_length=6, pattern=r"^[a-z/]+$|\.md$")
+    level: Level | None = None
+    note: Annotated[str, Field(min_length=5, max_length=8)] | None = None
+    key: Annotated[int, Field(ge=100, multiple_of=5)] | Annotated[str, Field(max_length=3)] = 100
+
+
+class Tree(Closed):
+    label: Literal["a", 1, True]
+    children: list["Tree"] = Field([], max_length=2)
+
+
+class Cat(Closed):
+    kind: Literal["cat"] = "cat"
+    lives: int = 9
+
+
+class Dog(Closed):
+    kind: Literal["dog"] = "dog"
+    friend: "Annotated[Cat | Dog, Field(discriminator='kind')] | None" = None
+
+
+class Home(BaseModel):
+    pet: Cat | Dog = Field(discriminator="kind")
+    place: tuple[float, bool]
+    rooms: dict[Level, int] = Field({}, max_length=1)
+    tags: list[Level] | Annotated[str, Field(max_length=4)] = []
+
+
+class Record(Closed):
+    day: date
+    at: datetime | None = None
+    id: UUID | None = None
+    host: IPv6Address | None = None
+    price: Decimal = Decimal(0)
+    data: Any = None
+    counts: dict[Annotated[str, Field(pattern="^x")], int] = {}
+
+
+def closed(**properties):
+    return {"properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+# Each has a schema, a valid instance, and changes that make that invalid. The last ones are as zod writes them.
+INTEGER = {"type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991}
+EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+CASES = {
+    "constraints": (
+        Search.model_json_schema(),
+        {"limit": 7, "ratio": 0.5, "path": "É.md", "level": "None", "note": None, "key": "a1"},
+        [{"limit": 0}, {"path": "A/b"}, {"level": "x"}, {"note": "abc"}, {"key": 101}, {"other": 1}],
+    ),
+    "recursion": (
+        Tree.model_json_schema(),
+        {"label": 1, "children": [{"label": "a", "children": [{"label": True}]}, {"children": [], "label": 1}]},
+        [{"label": 2}, {"children": [{}]}, {"children": [{"label": 1}] * 3}],
+    ),
+    "nested": (
+        Home.model_json_schema(),
+        {"pet": {"kind": "dog", "friend": {"kind": "cat", "lives": 1}}, "place": [1.5, True], "tags": ["007"]},
+        [{"pet": {}}, {"place": [1.5]}, {"rooms": {"x": 1}}, {"rooms": {"None": 1, "007": 2}}, {"tags": ["x"]}],
+    ),
+    "formats": (
+        Record.model_json_schema(),
+        {"day": "2024-02-29", "host": "::1", "price": 1.5, "data": {"a": [None]}, "counts": {"x1": 1, "y": "z"}},
+        [{"day": "2023-02-29"}, {"id": "1"}, {"counts": {"x": "1"}}],
+    ),
+    "record": (
+        {"propertyNames": {"type": "string"}, "additionalProperties": {"type": "number"}},
+        {"a b": 1, "é": 2.5},
+        [{"c": "x"}],
+    ),
+    "keys": (
+        {"propertyNames": {"pattern": "^[a-c]+$"}, "additionalProperties": {"type": "string"}, "required": ["a"]},
+        {"a": "1", "bc": "true"},
+        [{"d": "x"}],
+    ),
+    "zod": (
+        closed(
+            count=INTEGER,
+            size={"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1.7976931348623157e308},
+            mail={"type": "string", "format": "email", "pattern": EMAIL},
+            word={"type": "string", "format": "ends_with", "allOf": [{"pattern": "^a.*"}, {"pattern": ".*b$"}]},
+            maybe={"anyOf": [{"not": {}}, {"type": ["boolean", "null"]}]},
+            same={"$ref": "#/properties/count"},
+            fixed={"const": {"a": [1], "b": None}},
+        ),
+        dict(count=-3, size=12345.5, mail="a.b@c.de", word="a-b", maybe=None, same=1, fixed={"a": [1], "b": None}),
+        [{"count": 2**53}, {"mail": "a..b@c.de"}, {"word": "ba"}, {"maybe": 1}, {"fixed": {"a": [], "b": None}}],
+    ),
+    "union": (
+        {"oneOf": [closed(k={"const": "a"}, v={"type": "string", "maxLength": 2}), closed(k={"const": "b"}, v=INTEGER)]},
+        {"k": "b", "v": 100},
+        [{"k": "a"}, {"v": "x"}],
+    ),
+}
+
+
+def shuffled(value, rng):
+    if isinstance(value, dict):
+        return {key: shuffled(value[key], rng) for key in rng.sample(list(value), len(value))}
+    return [shuffled(item, rng) for item in value] if isinstance(value, list) else value
+
+
+@places
+@pytest.mark.parametrize("case", CASES)
+def test_a_schema_means_the_same_everywhere(markup, case):
+    schema, valid, changes = CASES[case]
+    held, rng = Held(markup, schema), random.Random(0)
+    judge = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker(["date", "uuid", "ipv6"]))
+    outputs = [output for _ in range(6) if (output := held.generate(rng)) is not None]
+    assert len(outputs) >= 3
+    for output in outputs:
+        judge.validate(output)
+    judge.validate(valid)
+    for _ in range(8):
+        assert held.accepts(value := shuffled(valid, rng)), value
+        assert json.dumps(held.read(written(markup, value))) == json.dumps(value)
+    for change in changes:
+        assert not judge.is_valid(valid | change) and not held.accepts(shuffled(valid | change, rng)), change
+
+
+@places
+@pytest.mark.parametrize("required", [3, 64, 100])
+def test_a_wide_object_keeps_its_required_keys(markup, required):
+    keys = [f"k{n}" for n in range(120)]
+    held = Held(markup, closed(**dict.fromkeys(keys, {"type": "null"})) | {"required": keys[:required]})
+    order = keys[::-1] if required <= 64 else keys[40:] + keys[39::-1]
+    assert held.accepts(dict.fromkeys(order))
+    for missing in (keys[0], keys[required - 1]):
+        assert not held.accepts(dict.fromkeys(key for key in order if key != missing))
+
+
+@places
+def test_other_keys_wait_for_the_required_unless_the_schema_asks_for_them(markup):
+    schema = {"properties": {"path": {"type": "string"}}, "required": ["path"]}
+    assert Held(markup, schema).accepts({"path": "a", "file": 1})
+    assert not Held(markup, schema).accepts({"file": 1, "path": "a"})
+    assert Held(markup, schema | {"additionalProperties": True}).accepts({"file": 1, "path": "a"})
+
+
+def chain(count, link):
+    links = {f"d{n}": link({"$ref": f"#/x/d{n + 1}"}) for n in range(count)}
+    return {"$ref": "#/x/d0"}, {"x": links | {f"d{count}": {"type": "string"}}}
+
+
+EITHER = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(12)]
+BEYOND = {
+    "look-ahead": ("pattern", {"type": "string", "pattern": "^(?!-)[a-z-]+$"}, {}),
+    "broken pattern": ("pattern", {"type": "string", "pattern": "a)("}, {}),
+    "key pattern": ("patternProperties", {"patternProperties": {"(?=a)": {}}, "additionalProperties": False}, {}),
+    "set": ("uniqueItems", {"uniqueItems": True}, {}),
+    "not": ("not", {"not": {"type": "null"}}, {}),
+    "overlap": ("oneOf", {"oneOf": [{"type": "string"}, {"maxLength": 9}]}, {}),
+    "python's type": ("type", {"type": "str"}, {}),
+    "dangling": (r"\$ref", {"$ref": "#/nowhere"}, {}),
+    "circle": (r"\$ref", {"$ref": "#/properties/name"}, {}),
+    "product": ("allOf .* limit of 1,000", {"allOf": EITHER}, {}),
+    "doubling": ("anyOf .* limit of 1,000", *chain(40, lambda inner: {"anyOf": [inner, inner]})),
+    "depth": (r"\$ref .* limit of 100", *chain(200, lambda inner: {"items": inner})),
+    "references": (r"\$ref", *chain(3000, lambda inner: inner)),
+    "repeats": ("pattern", {"type": ["string", "null"], "pattern": "^((a{1000}){1000}){1000}$"}, {}),
+    "multiples": ("multipleOf", {"allOf": [{"multipleOf": n} for n in (99991, 99989, 99971)]}, {}),
+    "items": ("minItems .* limit", {"minItems": 10**9}, {}),
+}
+
+
+@places
+@pytest.mark.parametrize("case", BEYOND)
+def test_what_cannot_be_enforced_is_left_unless_strict(markup, case):
+    keyword, name, definitions = BEYOND[case]
+    schema = closed(name=name, n={"type": "integer"}) | definitions
+    with pytest.raises(RequestError, match=f"{'the tool post' if markup else 'response_format'} .* keyword {keyword}"):
+        Held(markup, schema)
+    held = Held(markup, schema, strict=False)
+    assert held.accepts({"n": 1, "name": "a-b"})
+    if "limit" not in keyword and case != "references":
+        assert not held.accepts({"n": "x", "name": "a-b"})
+
+
+@markups
+def test_one_strict_tool_does_not_make_its_neighbour_strict(markup):
+    loose = Tool(closed(name={"type": "string", "pattern": "^(?!-)[a-z-]+$"}) | {"type": "object"})
+    shape, (tokenizer, tree) = Shape(markup=markup, tools={"post": loose, "get": Tool({}, True)}), vocabulary()
+    constraint = GrammarConstraint(tree, grammar_for(shape, False, None, {}))
+    assert constraint.allowed(tokenizer.encode(written(markup, {"name": "a"}).replace("<|tool_call|>", "<tool_call>")))[STOP]
+
+
+@markups
+@pytest.mark.parametrize("step", [1, 7, 1000])
+def test_a_call_in_a_thought_counts_only_if_that_is_never_closed(markup, step):
+    assert call_markup_of(f"Write {markup.sign} to call a tool.") is markup
+
+    def split(answer, cut=False):
+        splitter = Splitter(Shape(THOUGHTS[0], thinking=True, markup=markup))
+        early = [splitter.add(answer[n : n + step]) for n in range(0, len(answer), step)]
+        reasoning, text = map("".join, zip(*early, splitter.add("", last=True, cut=cut), strict=True))
+        assert reasoning.startswith(thought) and "".join(piece[0] for piece in early).startswith(thought)
+        return reasoning, text, [call["function"]["arguments"] for call in splitter.calls.calls]
+
+    thought, call = f"I could use {markup.markers[0]} here.", written(markup, {"n": 1})
+    assert split(f"{thought}\n{call}\n{call}") == (thought, "", ['{"n": 1}'] * 2)
+    assert split(f"{thought}{call} Done.") == (f"{thought} Done.", "", ['{"n": 1}'])
+    assert split(f"{thought}{call} Or", cut=True) == (f"{thought}{call} Or", "", [])
+    assert split(f"{thought}{call}</think>No.") == (thought + call, "No.", [])
+    assert split(f"{thought}{call[:30]}</think>{call}") == (thought + call[:30], "", ['{"n": 1}'])

@@ -7,8 +7,9 @@ __all__ = ['GRANITE']
 from collections.abc import Mapping
 from typing import Any
 
-from ..calls import CallMarkup, Calls, Reading, Rules, Tape, json_rule, json_text, json_value, parsed
-from ..tools import Tool
+from ..calls import CallMarkup, Calls, Reading, Tape, json_text, json_value, parsed
+from ..rules import Rules
+from ..values import json_rule
 
 # %% ../../../nbs/chat/markup/granite.ipynb #999adaa7
 def _whole_value(tape: Tape) -> Reading[Any]:
@@ -27,7 +28,7 @@ def _read_call(tape: Tape, calls: Calls) -> Reading[bool]:
             return False
         elif key != "name":
             fields[key] = None if value is ... else value
-        elif isinstance(value, str) and "name" not in fields:
+        elif isinstance(value, str) and value.strip() and "name" not in fields:
             calls.open(fields.setdefault("name", value))
         yield from tape.begins(",")
     if "name" not in fields or not (streamed | bool((yield from tape.begins("}")))):
@@ -46,10 +47,10 @@ def _read(tape: Tape, calls: Calls) -> Reading[None]:
     yield from tape.begins("]")
 
 # %% ../../../nbs/chat/markup/granite.ipynb #2bcd84b1
-def _grammar(rules: Rules, tools: Mapping[str, Tool], one: bool) -> str:
-    heads = {name: json_text(f'{{"name": {json_text(name)}, "arguments": ') for name in tools}
-    call = rules.add(" | ".join(f'{heads[name]} {rules.add(json_rule(*tool))} "}}"' for name, tool in tools.items()))
+def _grammar(rules: Rules, arguments: Mapping[str, str], one: bool) -> str:
+    heads = {name: json_text(f'{{"name": {json_text(name)}, "arguments": ') for name in arguments}
+    call = rules.add(" | ".join(f'{heads[name]} {rule} "}}"' for name, rule in arguments.items()))
     return f'"[" {call} "]"' if one else f'"[" {call} (", " {call})* "]"'
 
 
-GRANITE = CallMarkup("<|tool_call|>", ("<|tool_call|>", "<tool_call>"), _read, _grammar)
+GRANITE = CallMarkup("<|tool_call|>", ("<|tool_call|>", "<tool_call>"), _read, json_rule, _grammar)
