@@ -100,14 +100,19 @@ def _bytes() -> Any:
 
 def _matcher(body: str) -> Any:
     grammar = f"start: {body}" if body.startswith("%json") else f"start: TEXT\nTEXT: {body}"
-    limits = guidance().LLParserLimits(initial_lexer_fuel=200_000, max_lexer_states=10_000)
+    limits = guidance().LLParserLimits(
+        initial_lexer_fuel=200_000, step_lexer_fuel=20_000, max_lexer_states=10_000, verbose_errors=False
+    )
     return guidance().LLMatcher(_bytes(), grammar, log_level=0, limits=limits)
 
 
 def fault_of(body: str) -> str:
     """Why a terminal, or a `%json` rule, cannot be enforced. Empty if it can."""
-    (matcher := _matcher(body)).compute_bitmask()
-    return matcher.get_error()
+    matcher = _matcher(body)
+    first = [token for token, allowed in enumerate(matcher.compute_logit_bias()[:255]) if allowed]
+    if first and matcher.consume_token(first[0]) and not matcher.is_stopped():
+        matcher.compute_bitmask()
+    return matcher.get_error() if matcher.is_error() else ""
 
 
 def acceptor(body: str) -> Callable[[str], bool]:

@@ -16,7 +16,7 @@ from .schemas import BOUNDS, Branch, SchemaReader, Unenforceable, check_one_of
 from .tools import MAX_DEPTH, Schema
 
 # %% ../../nbs/chat/values.ipynb #0ebd1e7a
-LARGEST, MAX_PATTERN, ASKING_STEPS = 9 * 10**18, 10_000, 300
+LARGEST, MAX_PATTERN, ASKING_STEPS = 9 * 10**18, 4000, 300
 
 
 def _json(kind: str, checks: list[Schema]) -> str:
@@ -31,8 +31,9 @@ class Scalars:
 
     def _ask(self, question: Callable[[str], Any], body: str) -> Any:
         if (question, body) not in (work := self.reader.work).answers:
-            work.spend(ASKING_STEPS * (1 + body.lower().count("\\p")) + len(body))  # Unicode's classes are large
-            work.answers[question, body] = question(body)
+            work.spend(ASKING_STEPS * (1 + body.lower().count("\\p")) + len(body) ** 2 // 1000)
+            work.answers[question, body] = answer = question(body)
+            work.spend(20 * ASKING_STEPS * ("fuel" in str(answer) or "too many" in str(answer)))
         return work.answers[question, body]
 
     def enforceable(self, keyword: str, pattern: str) -> bool:
@@ -49,6 +50,14 @@ class Scalars:
         formats = [f"^({FORMATS[name]})$" for name in branch.every("format") if name in FORMATS]
         return [pattern for pattern in own if self.enforceable("pattern", pattern)] + formats
 
+    def multiples(self, branch: Branch) -> list[float]:
+        """The compiler keeps a state for each remainder, so it gets one `multipleOf`, of few digits."""
+        wanted = list(dict.fromkeys(branch.every("multipleOf")))
+        kept = [n for n in wanted if len(str(n).replace(".", "").strip("0")) <= 4 or n < 1e-4][:1]
+        if kept != wanted:
+            self.reader.skip("multipleOf", "is past the limit of one for a value, with four significant digits")
+        return kept
+
     def checks(self, branch: Branch) -> list[Schema] | None:
         """What can be enforced of a string or a number, keyword by keyword. None if nothing passes it all."""
         wanted: list[Schema] = []
@@ -60,7 +69,7 @@ class Scalars:
             wanted += [{"pattern": pattern} for pattern in patterns]
         elif branch.kind in ("integer", "number"):
             for keyword in BOUNDS:
-                for n in branch.every(keyword):
+                for n in self.multiples(branch) if keyword == "multipleOf" else branch.every(keyword):
                     wanted.append({keyword: min(n, LARGEST) if "ax" in keyword else max(n, -LARGEST)})
         if not wanted or not (fault := self.fault(_json(branch.kind, wanted))):
             return wanted

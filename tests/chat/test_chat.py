@@ -8,7 +8,6 @@ import tokenizers
 from conftest import FIXTURES, firewing_json, run_firewing
 
 import firewing
-from firewing.api.options import Options
 from firewing.research.drafts.oracles import drafter_fixture
 
 FIELDS = {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
@@ -89,6 +88,10 @@ def test_the_terminal_keeps_the_conversation():
     assert "/help lists" in run_firewing(*arguments, input="/retry\n").stderr
 
 
+def constraint_of(model, room=None, **options):
+    return model._runtime.unloaded.check("Weather?", options, 0, room).turn.constraint
+
+
 def allowing(mode, *names):
     tools = [{"type": "function", "function": {"name": name}} for name in names]
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
@@ -104,9 +107,9 @@ def test_allowed_tools_narrow_the_calls_and_keep_the_prompt(qwen):
     assert reply.prompt_ids == model.generate("Weather?", max_tokens=1, **options).prompt_ids
     flat = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "now"}]}
     for choice in (allowing("auto", "now"), flat):
-        turn = model._runtime.unloaded.turns.turn("Weather?", reply.prompt_ids, Options(tools=tools, tool_choice=choice))
+        constraint = constraint_of(model, tools=tools, tool_choice=choice, thinking=False)
         answers = "No call.", "<tool_call>\n<function=now>", "<tool_call>\n<function=forecast>"
-        assert [turn.constraint.allowed(encode(text)) is not None for text in answers] == [True, True, False]
+        assert [constraint.allowed(encode(text)) is not None for text in answers] == [True, True, False]
     for choice in (allowing("auto", "other"), allowing("required"), allowing("any", "now")):
         with pytest.raises(firewing.FirewingError, match="other|allowed_tools must"):
             model.generate("Weather?", tool_choice=choice, **options)
@@ -119,15 +122,17 @@ def test_a_call_may_end_a_thought_that_is_never_closed(qwen):
     reply, deltas = last.reply, [delta["function"] for piece in pieces for delta in piece.tool_calls]
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Rain?", "", "tool_calls")
     assert [json.loads(delta["arguments"]) for delta in deltas] == [{"city": "42", "days": 3}]
-    options = Options(tools=TOOLS, tool_choice="required")
-    constraint = model._runtime.unloaded.turns.turn("Weather?", reply.prompt_ids, options).constraint
+    constraint = constraint_of(model, tools=TOOLS, tool_choice="required", thinking=True)
     assert constraint.allowed(forced[:-1])[forced[-1]] and not constraint.allowed(encode("Rain?"))[forced[-1]]
 
 
 def test_a_grammar_is_compiled_only_if_the_budget_has_room(qwen):
-    asked, turns = [], qwen[0]._runtime.unloaded.turns
+    asked = []
     for count in (1, 20_000):
         schema = {"enum": [f"word{n}" for n in range(count)]}
-        options = Options(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
-        turns.turn("Hello", [1], options, asked.append)
+        constraint_of(
+            qwen[0],
+            lambda size, *_: asked.append(size),
+            response_format={"type": "json_schema", "json_schema": {"schema": schema}},
+        )
         assert (asked[-1] > 30e6) == (count > 1)

@@ -20,6 +20,7 @@ from firewing.base.errors import RequestError
 from firewing.chat.grammar import GrammarConstraint, grammar_for, token_tree
 from firewing.chat.markup.granite import GRANITE
 from firewing.chat.markup.qwen import QWEN
+from firewing.chat.prompts import Prompter
 from firewing.chat.splitter import Shape, Splitter
 from firewing.chat.template import CALL_MARKUPS, THOUGHTS, call_markup_of
 from firewing.chat.tokenizer import read_tokenizer
@@ -27,7 +28,9 @@ from firewing.chat.tools import Tool
 
 STOP = 258
 markups = pytest.mark.parametrize("markup", CALL_MARKUPS, ids=lambda markup: markup.sign)
-places = pytest.mark.parametrize("markup", [None, *CALL_MARKUPS], ids=lambda markup: markup.sign if markup else "format")
+places = pytest.mark.parametrize(
+    "markup", [None, *CALL_MARKUPS], ids=lambda markup: markup.sign if markup else "format"
+)
 
 
 def written(markup, value):
@@ -184,7 +187,12 @@ CASES = {
         [{"count": 2**53}, {"mail": "a..b@c.de"}, {"word": "ba"}, {"maybe": 1}, {"fixed": {"a": [], "b": None}}],
     ),
     "union": (
-        {"oneOf": [closed(k={"const": "a"}, v={"type": "string", "maxLength": 2}), closed(k={"const": "b"}, v=INTEGER)]},
+        {
+            "oneOf": [
+                closed(k={"const": "a"}, v={"type": "string", "maxLength": 2}),
+                closed(k={"const": "b"}, v=INTEGER),
+            ]
+        },
         {"k": "b", "v": 100},
         [{"k": "a"}, {"v": "x"}],
     ),
@@ -255,7 +263,11 @@ BEYOND = {
     "depth": (r"\$ref .* limit of 100", *chain(200, lambda inner: {"items": inner})),
     "references": (r"\$ref", *chain(3000, lambda inner: inner)),
     "repeats": ("pattern", {"type": ["string", "null"], "pattern": "^((a{1000}){1000}){1000}$"}, {}),
-    "multiples": ("multipleOf", {"allOf": [{"multipleOf": n} for n in (99991, 99989, 99971)]}, {}),
+    "multiples": (
+        "multipleOf",
+        {"type": ["string", "integer"], "allOf": [{"multipleOf": n} for n in (99991, 99989)]},
+        {},
+    ),
     "items": ("minItems .* limit", {"minItems": 10**9}, {}),
 }
 
@@ -274,11 +286,27 @@ def test_what_cannot_be_enforced_is_left_unless_strict(markup, case):
 
 
 @markups
+def test_a_call_cut_anywhere_or_with_a_repeated_key_is_accepted_back(markup):
+    prompter = Prompter(FIXTURES / "qwen-small", vocabulary=320)
+    call = written(markup, {"path": 'a"\\é', "twice": [1.5, {"b": None}]}).replace("twice", "path")
+    tools, back = {"post": Tool({"properties": {"path": {"type": "string"}}})}, 0
+    for text in [call.replace("post", " "), *(call[:n] for n in range(len(call) + 1))]:
+        splitter = Splitter(Shape(markup=markup, tools=tools))
+        message = {"role": "assistant", "content": splitter.add(text, last=True)[1], "tool_calls": splitter.calls.calls}
+        back += len(message["tool_calls"])
+        assert all(call["function"]["name"].strip() for call in message["tool_calls"])
+        assert prompter.ids([{"role": "user", "content": "Post."}, message, {"role": "user", "content": "Again."}])
+    assert back > 40 and splitter.calls.finished == 1
+
+
+@markups
 def test_one_strict_tool_does_not_make_its_neighbour_strict(markup):
     loose = Tool(closed(name={"type": "string", "pattern": "^(?!-)[a-z-]+$"}) | {"type": "object"})
     shape, (tokenizer, tree) = Shape(markup=markup, tools={"post": loose, "get": Tool({}, True)}), vocabulary()
     constraint = GrammarConstraint(tree, grammar_for(shape, False, None, {}))
-    assert constraint.allowed(tokenizer.encode(written(markup, {"name": "a"}).replace("<|tool_call|>", "<tool_call>")))[STOP]
+    assert constraint.allowed(tokenizer.encode(written(markup, {"name": "a"}).replace("<|tool_call|>", "<tool_call>")))[
+        STOP
+    ]
 
 
 @markups
