@@ -110,7 +110,7 @@ def test_output_that_cannot_be_written_is_one_error():
     assert done.returncode == 1 and done.stderr == "Error: [Errno 28] No space left on device\n"
 
 
-@pytest.mark.parametrize("module", ["typer"])
+@pytest.mark.parametrize("module", ["typer", "numpy", "mlx.core"])
 def test_ctrl_c_during_a_slow_import_ends_quietly(module):
     interrupt = f"lambda event, it: event == 'import' and it[0] == {module!r} and signal.raise_signal(2)"
     done = shell(
