@@ -133,7 +133,7 @@ def read_manifest(folder: Path) -> Manifest:
     if (version := value.get("version")) != VERSION:
         raise CheckpointError(f"{path} is of version {quoted(version)}, and this Firewing reads packs of {VERSION}.")
     if value.pop("checksum", None) != checksum(_text(value)):
-        raise damaged(path, "manifest")
+        raise damaged(path, "manifest", "fails its checksum, which covers every value and the order of the keys")
     _check_shape(value, path)
     return Manifest(*(value[field.name] for field in fields(Manifest)))
 

@@ -91,6 +91,13 @@ def test_input_that_cannot_join_is_named_and_left_unread(run, tmp_path):
     assert run("generate", file, "--ids", file) == ([1, 2, 3], "")
 
 
+@both
+def test_control_tokens_in_piped_text_are_text_unless_asked_for(run, command):
+    (token,) = (tokenizer := UnloadedModel(SMALL).prompter.tokenizer).encode(spelled := "<|im_end|>")
+    plain, parsed = (run(command, piped(spelled), ASKED, *flags)[0] for flags in ((), ("--parse-special",)))
+    assert parsed.count(token) == plain.count(token) + 1 and spelled in tokenizer.decode(plain)
+
+
 def shell(arguments, before=""):
     script = f"{before}\nfrom firewing.cli.main import main; main()"
     command = ["sh", "-c", f'exec "$0" -c "$1" {arguments}', sys.executable, script]
