@@ -88,7 +88,7 @@ def measured_points(scores: Scores, records: Sequence[Evidence]) -> list[Point]:
     """Our points, and those of `scores` with the speeds of each record."""
     points = []
     for record, its_scores in [(published("formats"), published_scores()), *((it, scores) for it in records)]:
-        run = f"{record.label}: {record.model['name']} in {(budget := drawn_budget(record))}"
+        run = f"{record.label}: speeds of {record.model['name']} in {(budget := drawn_budget(record))}"
         for runs in grouped((it for it in record.samples if it["budget"] == budget), "format"):
             mark = " (not streaming)" * (median(it["cache_hit_rate"] for it in runs) > 0.99)
             speeds = [it["decode_tokens_per_second"] for it in runs]
