@@ -23,7 +23,7 @@ from ..api.laboratory.controls import forced_ids, refuse_overwriting
 from ..api.model import Model
 from ..api.unloaded import UnloadedModel
 from ..base.errors import RequestError, quoted
-from .chat import ParseSpecial
+from .generate import ParseSpecial
 from .terminal import Json, Memory, ModelName, budget_of, print_json, progress_bar
 from ..research.evidence.provenance import describe_model
 
