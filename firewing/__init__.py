@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from firewing.api.replies import Piece, Reply, Stats  # noqa: F401
 
 keep_moved_imports()
-_all_ = [FirewingError, BudgetError, CheckpointError, ReadError, RequestError, Cancelled]
+_all_: Any = [FirewingError, BudgetError, CheckpointError, ReadError, RequestError, Cancelled]
 
 # %% ../nbs/index.ipynb #742f4461
 _all_ = ["load", "Model", "GenerateOptions", "Reply", "Piece", "Stats"]

@@ -9,7 +9,8 @@ from .inside import Inside, Perplexity, look_inside, perplexity
 from .policies import compare_policies, read_trace, record_trace, save_trace, using_policy
 from .quantizers import QuantizerScore, quantizer_frontier, score_quantizer
 
-_all_ = [record_trace, save_trace, read_trace, compare_policies, using_policy]
-
-# %% ../../nbs/lab/index.ipynb #db1b7534
-_all_ = [score_quantizer, QuantizerScore, quantizer_frontier, look_inside, Inside, perplexity, Perplexity]
+_all_ = [
+    record_trace, save_trace, read_trace, compare_policies, using_policy,
+    score_quantizer, QuantizerScore, quantizer_frontier,
+    look_inside, Inside, perplexity, Perplexity,
+]  # fmt: skip
