@@ -20,7 +20,7 @@ from .diffusion import CanvasRequest, Denoising, step_bytes
 from .drafters import Drafters
 from .laboratory.controls import Controls
 from .replies import Meter, Piece, WindowCounts
-from .sharing import Stream, exclusive
+from .sharing import Stream, exclusive, has_turn
 from .turns import Turn
 from .unloaded import Checked, UnloadedModel, describe_context
 from ..base.errors import Cancelled, FirewingError, RequestError
@@ -123,7 +123,8 @@ class Admission(Resident):
         finally:
             self.engine.cache.settle()
             self.drafters.settle()
-            self.prefixes.finish()
+            if has_turn():  # else the garbage collector is taking the whole model, on whichever thread it runs
+                self.prefixes.finish()
 
     @contextmanager
     def settled(self, cancelled: Callable[[], bool] | None = None) -> Iterator[None]:

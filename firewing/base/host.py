@@ -56,7 +56,8 @@ def core_count() -> int:
 
 # %% ../../nbs/base/host.ipynb #493762ad
 def return_freed_memory() -> None:
-    """Have the C allocator hand back what is free now, and large blocks from now on."""
+    """Have the allocators hand back what is free now, and large blocks from now on."""
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # renamed in Python 3.13
     if not ON_MAC:
         libc, mmap_threshold = ctypes.CDLL(None), -3
         libc.mallopt(mmap_threshold, 256 * 1024)

@@ -1,0 +1,70 @@
+import random
+
+import pytest
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+from firewing.base.room import room_from
+from firewing.chat import stretches
+
+WORDS = [
+    "the",
+    "cat",
+    "it's",
+    " ",
+    " ",
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    ",",
+    ".",
+    "12",
+    "e\u0301",
+    "\u0301",
+    "世界",
+    "。",
+    "👋",
+]
+WORDS += ["<two words>", "<hungry>"]
+SPLIT = Regex(r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+")
+KINDS = {
+    "bytes": (None, pre_tokenizers.ByteLevel(add_prefix_space=False)),
+    "bytes after a space": (None, pre_tokenizers.ByteLevel(add_prefix_space=True)),
+    "a pattern": (normalizers.NFC(), pre_tokenizers.Split(SPLIT, "isolated")),
+    "merges across words": (normalizers.Replace(" ", "▁"), None),
+    "a mark before every text": (normalizers.Prepend("▁"), pre_tokenizers.Split(" ", "merged_with_next")),
+}
+
+
+def some_text(seed):
+    return "".join(random.Random(seed).choices(WORDS, k=2000))
+
+
+def trained(kind):
+    backend = Tokenizer(models.BPE())
+    backend.normalizer, backend.pre_tokenizer = KINDS[kind]
+    backend.train_from_iterator([some_text(0)], trainers.BpeTrainer(vocab_size=200, show_progress=False))
+    backend.add_special_tokens(["<two words>", AddedToken("<hungry>", lstrip=True, rstrip=True)])
+    backend.post_processor = processors.TemplateProcessing("A $0 Z", special_tokens=[("A", 1), ("Z", 2)])
+    return backend
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_stretches_give_the_ids_of_the_whole(kind, monkeypatch):
+    monkeypatch.setattr(stretches, "STRETCH", 64)
+    monkeypatch.setattr(stretches, "AROUND", 48)
+    backend = trained(kind)
+    for seed in range(1, 4):
+        text, special = some_text(seed), bool(seed % 2)
+        expected = backend.encode(text, add_special_tokens=special).ids
+        assert stretches.encode_in_stretches(backend, text, special) == expected
+    assert len(list(stretches.stretches(backend, text))) > 30 or kind == "a mark before every text"
+
+
+def test_a_text_that_cannot_be_cut_asks_for_all_its_room():
+    backend, asked = trained("bytes"), []
+    with room_from(lambda size, what: asked.append(size)):
+        stretches.encode_in_stretches(backend, "the cat " * 5000)
+        assert max(asked) < 4_000_000
+        stretches.encode_in_stretches(backend, "t" * 40_000)
+        assert max(asked) == 16_000_000
