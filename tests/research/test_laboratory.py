@@ -242,6 +242,11 @@ def test_a_bad_overlap_record_is_refused(change):
         overlap_report(overlap_input(**change))
 
 
+def test_an_absent_digest_is_not_called_a_wrong_one():
+    with pytest.raises(FirewingError, match="target_context_sha256 is missing"):
+        overlap_report(overlap_input(target_context_sha256=None))
+
+
 def test_accept_plus_residual_rebuilds_100_distributions():
     random, disjoint = np.random.default_rng(0), 0
     for case in range(100):

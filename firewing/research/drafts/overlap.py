@@ -100,7 +100,9 @@ def _contradiction(record: Mapping[str, Any]) -> str | None:
         if max(record[key], default=0) >= len(p):
             return f"{key} must list token ids from 0 to {len(p) - 1}"
     for key in ("target_context_sha256", "proposal_context_sha256"):
-        if record.get(key) != context_digest(*(record[part] for part in CONTEXT)):
+        if not record.get(key):
+            return f"{key} is missing or empty"
+        if record[key] != context_digest(*(record[part] for part in CONTEXT)):
             return f"{key} is not the digest of the record's context"
     if not len(set(ids)) == len(ids) == len(record["candidate_scores"]):
         return "candidate_ids must list no id twice, and candidate_scores one score for each"
