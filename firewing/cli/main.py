@@ -47,7 +47,7 @@ _MODULES = {
     "serve": "serve",
     "plan": "plan",
     "checkpoints": "census lock verify pack twin",
-    "evidence": "check score bench gates publish",
+    "evidence": "check score bench gates publish figures",
     "trial": "cases trial audit",
     "routes": "routes",
     "lab": "perplexity",
