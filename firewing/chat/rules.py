@@ -169,7 +169,9 @@ FORMATS = {
 
 # %% ../../nbs/chat/rules.ipynb #00db3502
 _ZOD_DOMAIN = r"[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+_ZOD_HOST = r"[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?(?:\.[a-zA-Z0-9](?:[-0-9a-zA-Z]{0,61}[0-9a-zA-Z])?)*\.?$"
 STAND_INS = {
+    r"^(?=.{1,253}\.?$)" + _ZOD_HOST: "^.{1,253}$",  # beside the format hostname
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)" + _ZOD_DOMAIN: r"^([\w'+-]+\.)*[\w'+-]*" + _ZOD_DOMAIN,
     r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$": (
         f"^{FORMATS['duration']}$"

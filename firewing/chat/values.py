@@ -119,37 +119,44 @@ class Members(NamedTuple):
 _QUEUE, _COUNT, MAX_COUNT = "[40:52]", "[52:64]", 4095
 
 
+def _joined(word: str, conditions: Sequence[str]) -> str:
+    if not (half := len(conditions) // 2):
+        return conditions[0]
+    return f"{word}({_joined(word, conditions[:half])}, {_joined(word, conditions[half:])})"
+
+
 def _when(body: str, conditions: Sequence[str]) -> str:
-    joined = ""
-    for condition in conditions:
-        joined = f"and({condition}, {joined})" if joined else condition
-    return f"{body} %if {joined}" if joined else body
+    return f"{body} %if {_joined('and', conditions)}" if conditions else body
+
+
+def _at_least(count: int, flags: range) -> str:
+    """The condition that the set bits among `flags` and the counter add up to `count`."""
+    span, some = f"[{flags.start}:{flags.stop}]", range(1, min(count, len(flags)) + 1)
+    shares = [f"and(bit_count_ge({span}, {n}), ge({_COUNT}, {count - n}))" for n in some]
+    return _joined("or", [f"ge({_COUNT}, {count})", *shares])
 
 
 def any_order(rules: Rules, members: Members, comma: str, end: str) -> str:
     """The rule for members with `comma` between them, and `end` after them."""
     required, optional, others, wait, fewest, most = members
     counted = bool(fewest) or most is not None
-    if not (required or optional or counted):
+    if not (required or optional or (others and counted)):
         other = f"({' | '.join(others)})"
         return rules.add(f"({other} ({comma} {other})*)? {end}" if others else end)
     bits, first, rest = 40 if counted or len(required) > 64 else 64, rules.name(), rules.name()
+    flags, tally = range(len(required), min(len(required + optional), bits)), f"incr({_COUNT})" if counted else "_"
     done = [f"is_ones([0:{min(len(required), bits)}])"] * bool(required)
     done += [f"eq({_QUEUE}, {len(required) - bits})"] * (len(required) > bits)
-    tally = rules.name() if counted else rest
-    if counted:  # llguidance folds a rule of one option into its caller, and loses the step
-        rules.define(f"{tally}::_", f"{rest}::incr({_COUNT}) | {rest}::_ %if is_ones({_COUNT})")
-    room, steps = [f"lt({_COUNT}, {most})"] * (most is not None), []
+    room, steps = [] if most is None else [f"not({_at_least(most, flags)})"], []
     for n, member in enumerate(required + optional):
-        then, conditions = (rest, []) if n < len(required) else (tally, room)
         if n < bits:
-            steps.append((f"{member} {then}::set_bit({n})", [f"bit_clear({n})", *conditions]))
+            steps.append((f"{member} {rest}::set_bit({n})", [f"bit_clear({n})", *room * (n in flags)]))
         elif n < len(required):
             steps.append((f"{member} {rest}::incr({_QUEUE})", [f"eq({_QUEUE}, {n - bits})"]))
         else:
-            steps.append((f"{member} {tally}::_", room))
-    steps += [(f"{member} {tally}::_", room + done * wait) for member in others]
-    ending = _when(end, done + [f"ge({_COUNT}, {fewest})"] * bool(fewest))
+            steps.append((f"{member} {rest}::{tally}", room))
+    steps += [(f"{member} {rest}::{tally}", room + done * wait) for member in others]
+    ending = _when(end, done + [_at_least(fewest, flags)] * bool(fewest))
     for name, before in ((first, ""), (rest, comma)):
         rules.define(f"{name}::_", "\n  | ".join([*(_when(f"{before} {body}", when) for body, when in steps), ending]))
     return rules.add(f"{first}::0")
@@ -192,6 +199,8 @@ def members_of(scalars: Scalars, branch: Branch, member: Member) -> Members | No
         taken = [*map(literal, names), *(text for other, text in patterns.items() if other != pattern)]
         key = " & ".join([_KEY, f"({' | '.join(free)})", *([patterns[pattern]] if pattern is not None else [])])
         key += f" & ~({' | '.join(taken)})" if taken else ""
+        if taken and (pattern or branch.every("propertyNames")) and "NoExtension" in scalars.fault(key):
+            continue  # every such key is taken, and a comma would lead nowhere
         others += filter(None, [member(None, key, branch.member(None, {pattern}.__contains__))])
     low, high = branch.span("Properties")
     if max(low, len(required)) > MAX_COUNT:

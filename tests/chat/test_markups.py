@@ -7,6 +7,7 @@ from decimal import Decimal
 from enum import Enum
 from functools import cache
 from ipaddress import IPv6Address
+from itertools import combinations, product
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
@@ -173,6 +174,7 @@ CASES = {
         {"a": "1", "bc": "true"},
         [{"d": "x"}],
     ),
+    "taken": (closed(a={"type": "null"}) | {"patternProperties": {"^a$": {}}}, {"a": None}, [{"b": None}]),
     "zod": (
         closed(
             count=INTEGER,
@@ -240,6 +242,16 @@ def test_other_keys_wait_for_the_required_unless_the_schema_asks_for_them(markup
     assert Held(markup, schema).accepts({"path": "a", "file": 1})
     assert not Held(markup, schema).accepts({"file": 1, "path": "a"})
     assert Held(markup, schema | {"additionalProperties": True}).accepts({"file": 1, "path": "a"})
+
+
+@places
+def test_counts_of_members_agree_with_jsonschema(markup):
+    values = [dict.fromkeys(keys) for size in range(5) for keys in combinations("xbacy", size)]
+    for required, other, low, high in product(([], ["a"]), (False, True), (0, 2), (1, 3, 9)):
+        schema = closed(**dict.fromkeys("abc", {"type": "null"})) | {"required": required}
+        schema |= {"additionalProperties": other, "minProperties": low, "maxProperties": max(low, high)}
+        held, judge = Held(markup, schema), jsonschema.Draft202012Validator(schema)
+        assert [bool(held.accepts(value)) for value in values] == list(map(judge.is_valid, values)), schema
 
 
 def chain(count, link):
