@@ -105,7 +105,7 @@ def test_the_command_fails_and_keeps_the_failure(monkeypatch, tmp_path, capsys):
     with pytest.raises(FirewingError, match="differs is: attention, in layer 1"):
         check(str(FIXTURES / "granite-small"), layer=[1], save=True, json=True)
     assert json.loads(capsys.readouterr().out)["ok"] is False
-    assert ["attention" in record.failure for record in all_evidence().values()] == [True]
+    assert ["attention" in record.failure for record in all_evidence(tmp_path / "evidence").values()] == [True]
 
 
 def test_too_small_a_budget_is_refused():

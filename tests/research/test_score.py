@@ -47,7 +47,10 @@ def test_version_1_scores_as_exact_and_is_kept(run, tmp_path, monkeypatch):
     assert report["overall"]["tokens"] == 48 and report["overall"]["error_p99"] < 1e-4
     assert report["overall"]["top1"] == 1 and len(report["slices"]) == 4
     assert run(FROZEN, cases=1, save=True)["overall"]["tokens"] == 12
-    assert sorted(figures(record.samples)["tokens"] for record in all_evidence().values()) == [12, 48]
+    assert sorted(figures(record.samples)["tokens"] for record in all_evidence(tmp_path / "evidence").values()) == [
+        12,
+        48,
+    ]
 
 
 def test_a_changed_model_fails(model, monkeypatch):

@@ -76,11 +76,11 @@ def test_a_saved_command_gives_the_run_again(tmp_path, monkeypatch):
     monkeypatch.setenv("FIREWING_THREADS", "1")
     shutil.copytree(SMALL, model := tmp_path / "my models/small")
     score(FROZEN, model=str(model), cases=1, save=True)
-    (first,) = all_evidence().values()
+    (first,) = all_evidence(tmp_path / "evidence").values()
     words = shlex.split(first.command)
     assert "FIREWING_THREADS=1" in words and "./my models/small" in words
     firewing_json(*words[words.index("firewing") + 1 :])
-    (second,) = all_evidence().values()
+    (second,) = all_evidence(tmp_path / "evidence").values()
     assert (second.command, second.samples) == (first.command, first.samples)
 
 
