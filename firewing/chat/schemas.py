@@ -215,7 +215,7 @@ class SchemaReader:
         factors = [self._ways(inner, "allOf") for inner in part.pop("allOf", ())]
         if "$ref" in part:
             factors.append(self._ways(self._references.target(path := part.pop("$ref")), f"$ref {quoted(path)}"))
-        keywords = [keyword for keyword in ("allOf", "anyOf", "oneOf") if keyword in schema] or ["$ref"]
+        keywords: list[str] = [keyword for keyword in ("allOf", "anyOf", "oneOf") if keyword in schema] or ["$ref"]
         factors += [
             self._union(keyword, part.pop(keyword), schema) for keyword in ("anyOf", "oneOf") if keyword in part
         ]

@@ -194,7 +194,7 @@ def members_of(scalars: Scalars, branch: Branch, member: Member) -> Members | No
         matched = {pattern for pattern, text in patterns.items() if scalars.acceptor(text)(key)}
         if rule := member(key, "", branch.member(key, matched.__contains__)):
             written[key] = rule
-    others = []
+    others: list[str] = []
     for pattern in [*patterns, None] if free else []:
         taken = [*map(literal, names), *(text for other, text in patterns.items() if other != pattern)]
         key = " & ".join([_KEY, f"({' | '.join(free)})", *([patterns[pattern]] if pattern is not None else [])])
