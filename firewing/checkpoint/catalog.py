@@ -5,6 +5,7 @@ __all__ = ['INDEX_FILE', 'TWIN_KEY', 'read_index', 'read_tensors', 'Catalog', 't
            'require_unchanged']
 
 # %% ../../nbs/checkpoint/catalog.ipynb #961f1b35
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,6 @@ from msgspec import Meta, Struct
 from ..base.errors import CheckpointError, ReadError, quoted
 from ..base.files import as_shape, read_object
 from .headers import Tensor, read_header
-from .lock import Identity, identity
 from .verification import check_identity
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -66,7 +66,9 @@ class Catalog:
     folder: Path
     config: dict[str, Any]
     tensors: dict[str, Tensor]
-    identities: dict[Path, Identity | None] = field(default_factory=dict, compare=False)  # of the shards, when listed
+    statuses: dict[Path, os.stat_result | None] = field(
+        default_factory=dict, compare=False
+    )  # of the shards, when listed
 
 
 def twin_kind(config: dict[str, Any]) -> str | None:
@@ -74,9 +76,9 @@ def twin_kind(config: dict[str, Any]) -> str | None:
     return str(mark.get("kind")) if isinstance(mark := config.get(TWIN_KEY), dict) else None
 
 # %% ../../nbs/checkpoint/catalog.ipynb #fb57b8c8
-def _identity(file: Path) -> Identity | None:
+def _status(file: Path) -> os.stat_result | None:
     with suppress(OSError):
-        return identity(file)
+        return os.stat(file)
     return None
 
 
@@ -88,12 +90,20 @@ def read_catalog(folder: Path, *, check_drift: bool = True) -> Catalog:
         raise CheckpointError(f"{folder} is not a checkpoint: config.json is missing.")
     config, tensors = read_object(folder / "config.json", CheckpointError), read_tensors(folder)
     shards = sorted({tensor.file for tensor in tensors.values()})
-    return Catalog(folder, config, tensors, {shard.absolute(): _identity(shard) for shard in shards})
+    return Catalog(folder, config, tensors, {shard.absolute(): _status(shard) for shard in shards})
 
 # %% ../../nbs/checkpoint/catalog.ipynb #d3f2807e
+def _is_changed(then: os.stat_result | None, now: os.stat_result | None) -> bool:
+    def differs(*fields: str) -> bool:
+        return any(getattr(then, f"st_{name}", None) != getattr(now, f"st_{name}", None) for name in fields)
+
+    explained = differs("nlink", "mode", "uid", "gid")
+    return differs("dev", "ino", "size", "mtime_ns") or (differs("ctime_ns") and not explained)
+
+
 def changed_files(catalog: Catalog) -> list[str]:
     """The names of the shards that have been written to, replaced or removed since the catalog was read."""
-    return [file.name for file, then in catalog.identities.items() if _identity(file) != then]
+    return [file.name for file, then in catalog.statuses.items() if _is_changed(then, _status(file))]
 
 
 def require_unchanged(catalog: Catalog) -> None:

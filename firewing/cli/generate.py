@@ -140,7 +140,7 @@ Thinking = Annotated[bool | None, typer.Option("--thinking/--no-thinking", help=
 ParseSpecial = Annotated[
     bool, typer.Option("--parse-special", help="Read control tokens that messages spell as tokens, not as text.")
 ]
-Effort = Annotated[str | None, typer.Option(help="none, minimal, low, medium, high or xhigh.")]
+Effort = Annotated[str | None, typer.Option(help="none, minimal, low, medium, high, xhigh or max.")]
 
 
 def _structure(tools: Path | None, choice: str | None, schema: Path | None, any_object: bool) -> dict[str, Any]:
