@@ -62,6 +62,7 @@ class Turns:
     def turn(self, prompt: Prompt, ids: list[int], options: Options, room: Room = None) -> Turn:
         tools, schema = checked_tools(options.tools), checked_format(options.response_format)
         (choice, names, named), (settled, thinking) = checked_choice(options.tool_choice, tools), self._ending(ids)
+        thinking = thinking and not options.continue_final_message  # there the last words are the caller's
         last, shape = "user" if isinstance(prompt, str) else prompt[-1], Shape(json=schema is not None)
         if isinstance(last, str | Mapping) and self.prompter.template:
             shape = replace(shape, thought=self.thought, thinking=thinking)

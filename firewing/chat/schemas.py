@@ -66,6 +66,8 @@ def _respelled(schema: Schema) -> Schema:
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(new.get(exclusive), bool) and new.pop(exclusive) and bound in new:
             new[exclusive] = new.pop(bound)
+    if isinstance(new.get("required"), bool):  # a habit from the third draft
+        del new["required"]
     if "const" in schema:
         new["enum"] = [schema["const"]]
     if new.get("not") in ({}, True):  # zod's never
@@ -162,6 +164,21 @@ class References:
 Ways = list[tuple[Schema, ...]]
 
 
+def _constants(options: list[Any]) -> list[Any] | None:
+    """The values of options that are nothing but different constants."""
+    found: list[Any] = []
+    for option in options:
+        plain = _respelled(option) if isinstance(option, dict) else {}
+        part = {key: value for key, value in plain.items() if key in _ENFORCED or key in _BEYOND}
+        if "enum" not in part or not all(key in ("enum", "type") and _well_formed(key, part[key]) for key in part):
+            return None
+        for branch in _typed((part,)):
+            if not branch.constants:
+                return None
+            found += branch.constants
+    return found if len(set(found)) == len(found) else None
+
+
 class SchemaReader:
     def __init__(self, root: Schema, strict: bool = False, work: Work | None = None) -> None:
         self.root, self.strict, self.work, self._references = root, strict, work or Work(), References(root)
@@ -222,6 +239,8 @@ class SchemaReader:
         return self._all(keywords[0], [[(part,) if part else ()], *factors])
 
     def _union(self, keyword: str, options: list[Any], schema: Schema) -> Ways:
+        if (constants := _constants(options)) is not None:
+            return [({"enum": constants},)]
         ways: Ways = []
         for number, option in enumerate(options):
             mark: Schema = {"chosen": (id(options), number)} if keyword == "oneOf" else {}

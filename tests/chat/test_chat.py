@@ -136,3 +136,9 @@ def test_a_grammar_is_compiled_only_if_the_budget_has_room(qwen):
             response_format={"type": "json_schema", "json_schema": {"schema": schema}},
         )
         assert (asked[-1] > 30e6) == (count > 1)
+
+
+def test_a_continued_message_that_spells_a_marker_opens_no_thought(qwen):
+    turns = [{"role": "user", "content": "Which tag?"}, {"role": "assistant", "content": "The tag is <think>"}]
+    reply = qwen[0].generate(turns, continue_final_message=True, force_ids=qwen[1](" here.<|im_end|>"))
+    assert (reply.text, reply.reasoning) == (" here.", None)

@@ -254,6 +254,20 @@ def test_counts_of_members_agree_with_jsonschema(markup):
         assert [bool(held.accepts(value)) for value in values] == list(map(judge.is_valid, values)), schema
 
 
+@places
+def test_large_or_old_fashioned_schemas_are_enforced(markup):
+    titled = [{"const": f"c{n}", "title": "A"} for n in range(1100)]
+    for schema, good, bad in [
+        ({"type": "integer", "required": True}, 1, "x"),
+        ({"anyOf": titled}, "c1099", "c1100"),
+        ({"oneOf": titled}, "c0", "c"),
+        ({"type": "integer", "multipleOf": 65536}, 131072, 65537),
+        ({"type": "array", "items": {"const": 1}, "minItems": 5000}, [1] * 5000, [1] * 4999),
+    ]:
+        held = Held(markup, closed(a=schema))
+        assert held.accepts({"a": good}) and not held.accepts({"a": bad})
+
+
 def chain(count, link):
     links = {f"d{n}": link({"$ref": f"#/x/d{n + 1}"}) for n in range(count)}
     return {"$ref": "#/x/d0"}, {"x": links | {f"d{count}": {"type": "string"}}}
