@@ -5,10 +5,11 @@ __all__ = ['Passage', 'record_trace', 'compare_policies', 'using_policy', 'read_
 
 # %% ../../nbs/lab/policies.ipynb #1f0ad49f
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..api.model import Model, runtime_of
+from ..api.sharing import exclusive
 from ..base.errors import RequestError, quoted
 from ..chat.prompts import checked_ids
 from ..decode.sampling import check_number
@@ -26,6 +27,7 @@ _all_ = ["read_trace", "save_trace"]
 Passage = str | Sequence[int]
 
 
+@exclusive()
 def record_trace(model: Model, text: Passage | Mapping[str, Passage]) -> Trace:
     """The experts that each token chooses: of a text, of token ids, or of several of those by name."""
     runtime, passages = runtime_of(model), dict[str, list[int]]()
@@ -43,6 +45,7 @@ def _checked_slots(slots: Any) -> int:
     return int(slots)
 
 
+@exclusive()
 def compare_policies(
     trace: Trace, *policies: str | NewPolicy, slots: int | Iterable[int] | None = None, live: Model | None = None
 ) -> list[dict[str, Any]]:
@@ -77,9 +80,14 @@ def using_policy(model: Model, policy: str | NewPolicy, slots: int | None = None
     runtime, (name, found) = runtime_of(model), find_policy(policy)
     if not isinstance(found, ByLayer) or found.foresees:
         raise PolicyError(f"The policy {name} needs a trace. Give it to compare_policies.")
-    runtime.admit(1, 0)
-    engine = runtime.engine
-    slots = engine.slot_limit if slots is None else fitting_slots(engine, _checked_slots(slots), PassDemand())
-    runtime.prefixes.trim(0)
-    with following(engine, found.policy, slots):
+    engine, change = runtime.engine, ExitStack()
+    with exclusive():  # only while the cache is changed, so that other threads can use the model in the block
+        runtime.admit(1, 0)
+        slots = engine.slot_limit if slots is None else fitting_slots(engine, _checked_slots(slots), PassDemand())
+        runtime.prefixes.trim(0)
+        change.enter_context(following(engine, found.policy, slots))
+    try:
         yield
+    finally:
+        with exclusive():
+            change.close()

@@ -17,6 +17,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..api.model import Model, runtime_of
+from ..api.sharing import exclusive
 from ..base.errors import FirewingError, RequestError, quoted
 from ..base.host import Progress, no_progress, require_disk, state_folder
 from ..base.settings import carried_file, settings
@@ -198,6 +199,7 @@ def _checked_name(model: Model, quantizer: Quantizer) -> str:
 _PLANNING_BYTES = 20_000_000  # for the description of the target
 
 
+@exclusive()
 def score_quantizer(
     model: Model,
     quantizer: Quantizer,
