@@ -61,7 +61,7 @@ def _continued(template: ChatTemplate, messages: list[Message], guard: Guard, va
     only_thought = last.get("reasoning_content") and not last["content"]
     *earlier, last = for_template(messages, template, guard)
     if thought and (only_thought or last["content"].lstrip().startswith(guard(thought.opening))):
-        raise RequestError(f"continue_final_message cannot continue a thought. Begin the answer after it.")
+        raise RequestError("continue_final_message cannot continue a thought. Begin the answer after it.")
     ending = last | {"content": last["content"] + CUT}
     text, found, _ = template.render([*earlier, ending], **{**variables, "add_generation_prompt": False}).partition(CUT)
     if not found:

@@ -1,5 +1,6 @@
 """Each kind of bad input has its own message, before any token."""
 
+import gc
 import json
 import os
 
@@ -8,6 +9,7 @@ from conftest import FIXTURES, edit_json
 
 import firewing
 from firewing import BudgetError, CheckpointError, RequestError
+from firewing.loading.engine import weigh
 
 SHARD = "model-00002-of-00003.safetensors"
 
@@ -80,10 +82,8 @@ def test_bad_requests(model, prompt, options, message):
 
 
 def test_a_context_too_long_for_the_budget():
-    from firewing.base.host import footprint, return_freed_memory
-
-    return_freed_memory()
-    with firewing.load(FIXTURES / "qwen-small", footprint() + 60_000_000) as model:
+    gc.collect()  # or loading would, and find more room than was meant
+    with firewing.load(FIXTURES / "qwen-small", weigh() + 60_000_000) as model:
         with pytest.raises(BudgetError, match="too small for a context this long.* needs at least"):
             model.stream([1] * 260_000)
         assert model.generate([1], max_tokens=1).token_ids

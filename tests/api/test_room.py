@@ -8,7 +8,7 @@ import weakref
 from dataclasses import replace
 
 import pytest
-from conftest import FIXTURES, ROOT, edit_json
+from conftest import FIXTURES, ROOT, edit_json, run_firewing
 
 import firewing
 from firewing import BudgetError
@@ -84,8 +84,9 @@ def test_the_cache_does_not_shrink_for_tokens_that_never_come(weightless):
 def test_the_default_drafter_leaves_when_its_room_is_needed(weightless):
     with firewing.load(FIXTURES / "qwen-trained") as model:
         runtime, options, prompt = runtime_of(model), ENDLESS | {"max_tokens": 26}, PROMPT[:230]
+        expected = model.generate(prompt, **options, draft="none", reuse_prefix=False).token_ids
         runtime.engine.slot_limit = LEAST_SLOTS
-        expected = model.generate(prompt, **options, reuse_prefix=False).token_ids
+        model.generate([5], max_tokens=1, reuse_prefix=False)
         fit_budget(model, PassDemand(256), runtime.drafters.weights.needs(15))
         reply = model.generate(prompt, **options)
         assert (reply.token_ids, reply.work.drafter, runtime.drafters.weights) == (expected, "mtp", None)
@@ -104,34 +105,19 @@ def fresh(code):
 
 
 def test_log_probabilities_keep_the_budget():
-    options = [
-        "--memory",
-        "140MB",
-        "--max-tokens",
-        "4000",
-        "--logprobs",
-        "20",
-        "--ignore-eos",
-        "--temperature",
-        "0",
-        "--draft-tokens",
-        "15",
-    ]
-    command = "import atexit, sys\nfrom firewing.base.host import peak_footprint\nfrom firewing.cli.main import main\n"
-    command += "atexit.register(lambda: print(peak_footprint(), file=sys.stderr))\nmain()"
-    arguments = [
-        sys.executable,
-        "-c",
-        command,
-        "generate",
-        "Hi",
-        "--model",
-        FIXTURES / "granite-small",
-        "--json",
-        *options,
-    ]
-    result = subprocess.run(arguments, input="", capture_output=True, text=True, cwd=ROOT)
-    assert len(json.loads(result.stdout)["logprobs"]) == 4000 and int(result.stderr.split()[-1]) <= 140_000_000
+    count, peak = fresh("""
+        import contextlib, sys, tempfile
+        from firewing.cli.main import main
+
+        sys.argv[1:] = "generate Hi --model granite-small --memory 140MB --max-tokens 4000 --logprobs 20".split()
+        sys.argv += "--ignore-eos --temperature 0 --no-stdin --json".split()
+        with tempfile.TemporaryFile("w+") as file:
+            with contextlib.redirect_stdout(file), contextlib.suppress(SystemExit):
+                main()
+            peak, _ = peak_footprint(), file.seek(0)
+            print(json.dumps([file.read().count('"top_logprobs"'), peak]))
+    """)
+    assert count == 4000 and peak <= 140_000_000
 
 
 def test_the_room_of_a_dropped_reply_comes_back():
@@ -139,7 +125,7 @@ def test_the_room_of_a_dropped_reply_comes_back():
         from firewing.loading.engine import weigh
 
         model, before = firewing.load("granite-small", "140MB"), weigh()
-        reply = model.generate("Hi", force_ids=[7] * 4000, draft_tokens=15, top_logprobs=20, reuse_prefix=False)
+        reply = model.generate("Hi", max_tokens=4000, temperature=0, ignore_eos=True, top_logprobs=20)
         made, reply = weigh(), None
         print(json.dumps([before, made, weigh()]))
     """)
@@ -208,3 +194,8 @@ def test_a_model_gives_back_its_weights_and_tokenizer(how):
         assert len(kept) > 10 and not any(reference() for reference in kept)
     finally:
         gc.enable()
+
+
+def test_the_command_line_refuses_a_text_before_it_passes_the_budget():
+    result = run_firewing("generate", "--model", FIXTURES / "granite-small", "--memory", "140MB", input="x" * 1_000_000)
+    assert "140MB is too small for tokenizing" in result.stderr

@@ -179,7 +179,8 @@ def test_the_last_message_is_continued(target):
     turns = [said("user"), said("assistant", "One, two, ")]
     assert text_of(target, turns, continue_final_message=True).endswith("assistant\n<think>\n\n</think>\n\nOne, two, ")
     shape = {"response_format": {"type": "json_object"}}
-    for prompt, more in ((turns[:1], {}), (turns, shape), ([turns[0], said("assistant", "<think>a")], {})):
+    thoughts = [said("assistant", "<think>a"), said("assistant", "", reasoning_content="a")]
+    for prompt, more in ((turns[:1], {}), (turns, shape), *(([turns[0], it], {}) for it in thoughts)):
         with pytest.raises(firewing.FirewingError, match="continue_final_message"):
             target.check(prompt, {"continue_final_message": True, **more})
 

@@ -9,6 +9,7 @@ __all__ = ['Calls', 'GRADERS', 'VERSION', 'TOP', 'MAX_BYTES', 'CASE_KEYS', 'cont
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -27,6 +28,7 @@ Calls = Sequence[Mapping[str, Any]]
 # %% ../../../nbs/research/gates/responses.ipynb #5c2f7941
 def contains_answer(text: str, answer: str) -> bool:
     """Whether the answer stands in the text as whole words, in any letter case."""
+    text, answer = (unicodedata.normalize("NFC", it) for it in (text, answer))
     return bool(re.search(rf"(?<!\w)(?<!\d[.,]){re.escape(answer)}(?!\w|[.,]\d)", text, re.IGNORECASE))
 
 # %% ../../../nbs/research/gates/responses.ipynb #b04c5b5e
