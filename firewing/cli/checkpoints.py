@@ -24,6 +24,7 @@ from ..loading.packed import open_layout
 from ..loading.target import target_catalog
 from ..loading.twins import twin_config, write_twin
 from ..models.families import TARGET
+from ..research.timing.wide import write_wide_twin
 
 # %% ../../nbs/cli/checkpoints.ipynb #2974a2e9
 def census_table(found: Census) -> str:
@@ -113,8 +114,13 @@ def twin(
     diffusion_gemma: Annotated[bool, typer.Option("--diffusion", help="A twin of DiffusionGemma instead.")] = False,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same bytes.")] = 0,
     json: Json = False,
+    widen: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="This Granite model instead, with experts four times as large.")
+    ] = None,
 ) -> None:
     """Write a checkpoint with the target's shapes and made-up weights."""
+    if widen is not None and (layers or experts or vocabulary or mtp or diffusion_gemma or seed):
+        raise RequestError("A wide twin has its model's shape and weights. Give --widen alone.")
     if layers is None and (experts or vocabulary):
         raise RequestError("The sparse twin has the target's exact shape. Add --layers for a real-width twin.")
     if diffusion_gemma and mtp:
@@ -122,15 +128,19 @@ def twin(
     changes = {name: size for name, size in {"num_experts": experts, "vocab_size": vocabulary}.items() if size}
     if layers and not diffusion_gemma:
         changes["mtp_num_hidden_layers"] = int(mtp)
-    config = twin_config("diffusion_gemma" if diffusion_gemma else TARGET, layers, seed, **changes)
+    config, out = (
+        twin_config("diffusion_gemma" if diffusion_gemma else TARGET, layers, seed, **changes),
+        out.expanduser().resolve(),
+    )
     with progress_bar() as progress:
-        written = write_twin(out := out.expanduser().resolve(), config, progress)
-    tensors, kind = read_catalog(out).tensors.values(), "real-width" if layers else "sparse"
+        source = widen is not None and locate(widen, progress=progress)
+        written = write_wide_twin(source, out, progress) if source else write_twin(out, config, progress)
+    tensors, kind = read_catalog(out).tensors.values(), "wide" if source else "real-width" if layers else "sparse"
     size = sum(tensor.nbytes for tensor in tensors)
     result = {"folder": out, "twin": kind, "tensors": len(tensors), "tensor_bytes": size, "written_bytes": written}
     text = f"{out} is a {kind} twin of {format_size(size)}, with {format_size(written)} written.\n"
-    text += "Its weights are made up and it has no tokenizer: give it prompts with `generate --ids`."
-    print_result(json, result, text)
+    made_up = "Its weights are made up and it has no tokenizer: give it prompts with `generate --ids`."
+    print_result(json, result, text + ("It answers like its model, and is for timing." if source else made_up))
 
 # %% ../../nbs/cli/checkpoints.ipynb #65c99532
 FORMAT_HELP = "lossless and zstd change no weight. q8, q6, q5, q4, q3 and q2 are smaller, and run in modified mode."

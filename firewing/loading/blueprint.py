@@ -30,12 +30,12 @@ from ..models.families import family_of
 from ..models.parts import Need, needs
 from ..ops.matrix import matrix_rows
 from ..ops.weights import Matrix, matrix_of
-from ..storage.cache import ExpertCache, ExpertStore
+from ..storage.cache import ExpertCache
 from ..storage.experts import StreamedExperts
 from ..storage.forms.affine import BIT_WIDTHS, GROUPS
 from ..storage.forms.fp8 import BLOCKS
 from ..storage.reader import Slot
-from ..storage.records import Record
+from ..storage.records import ExpertStore, Record
 from ..storage.tables import ResidentTable, RowTable
 
 # %% ../../nbs/loading/blueprint.ipynb #95761e46

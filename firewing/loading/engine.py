@@ -38,10 +38,12 @@ from ..models.parts import needs
 from ..models.spill import Overflow
 from ..models.state import State
 from ..ops.backend import cpu_kernels, wire_memory
-from ..storage.cache import ExpertCache, ExpertStore
+from ..ops.fusing import drop_tapes
+from ..storage.cache import ExpertCache
 from ..storage.pages import PageFile
 from ..storage.policy import LEAST_SLOTS
 from ..storage.reader import Reader, Slot
+from ..storage.records import ExpertStore
 
 # %% ../../nbs/loading/engine.ipynb #6510f72f
 def weigh() -> int:
@@ -272,6 +274,7 @@ class Engine(MemoryKeeper):
         self.cache.resize(0)
         self.cache.reader.close()
         self.pages.close()
+        drop_tapes(self.network)
         for owner, name in self._weights:
             delattr(owner, name)
             setattr(owner, name, None)

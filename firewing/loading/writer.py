@@ -117,11 +117,11 @@ def write_experts(
     records = [record(n) for n in range(count)]
     slots = [Slot(max(it.room for it in records)) for _ in range(2)]
     page = LARGE_PAGE if slots[0].bytes.size > 2**20 else SMALL_PAGE
-    reads = records[0].fill(reader, slots[0])
+    reads = records[0].fill(reader, slots[0].bytes)
     for n, current in enumerate(records):
         for read in reads:
             read.result()
-        reads = records[n + 1].fill(reader, slots[~n % 2]) if n + 1 < len(records) else []
+        reads = records[n + 1].fill(reader, slots[~n % 2].bytes) if n + 1 < len(records) else []
         data, listed = _expert_bytes(current.matrices(slots[n % 2]), coding, compressed)
         data += bytes(-len(data) % page)
         yield [out.tell(), out.write(data), checksum(data), *listed]

@@ -62,11 +62,11 @@ class Experts(Protocol):
         indices: mx.array,
         weights: mx.array,
         upcoming: Callable[[], mx.array] | None = None,
-        meanwhile: mx.array | None = None,
+        plus: Callable[[], mx.array] | None = None,
     ) -> mx.array:
         """The weighted sum of each row's experts. `upcoming` guesses the next layer's indices, if asked.
 
-        `meanwhile` is other work, which may be started while the experts are fetched.
+        `plus` is added to the sum, and may be computed while the experts are fetched.
         """
 
 # %% ../../nbs/models/parts.ipynb #6f1e92d7

@@ -27,8 +27,8 @@ from ..loading.target import target_catalog
 from ..ops.backend import using
 from .rates import Machine, MachineRates, measure_rates, measure_target_rates
 from .speed import decode_seconds, least_decode_seconds, load_of, prefill_seconds, routing_of
-from ..storage.cache import ExpertStore
 from ..storage.policy import LEAST_SLOTS
+from ..storage.records import ExpertStore
 
 # %% ../../nbs/planning/plan.ipynb #6b73b1e8
 def _disk(blueprint: Blueprint, described: bool, elsewhere: bool) -> dict[str, Any]:

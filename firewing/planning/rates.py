@@ -27,8 +27,9 @@ from ..loading.twins import NARROW, real_width_config, write_twin
 from ..ops.mixture import Bank, every_pair, expert_mlp
 from ..ops.rowwise import rms_norm
 from ..ops.weights import Expert
-from ..storage.cache import ExpertStore
+from ..storage.loaders import explained, make_loader
 from ..storage.reader import Reader, Slot
+from ..storage.records import ExpertStore
 
 # %% ../../nbs/planning/rates.ipynb #4791f807
 @dataclass(frozen=True)
@@ -44,28 +45,34 @@ def _seconds(work: Callable[[], Any], repeats: int = 5) -> float:
     times = timeit.repeat(work, "gc.enable()", number=1, repeat=1 + repeats)
     return median(times[1:])  # the first run touches the memory and starts the threads
 
-# %% ../../nbs/planning/rates.ipynb #01d3f106
+# %% ../../nbs/planning/rates.ipynb #7c57c1d0
 SAMPLE_BYTES = 200_000_000
 
 
-def _read_sample(store: ExpertStore) -> tuple[float, list[list[Expert]]]:
-    groups = min(store.layers * store.experts // store.top, 64, max(1, SAMPLE_BYTES // (store.top * store.slot_bytes)))
-    slots = [[Slot(store.slot_bytes) for _ in range(store.top)] for _ in range(groups)]
-    random, records = np.random.default_rng(), list[Any]()
+def _read_sample(store: ExpertStore) -> tuple[float, list[Expert]]:
+    """The seconds that it takes to read some experts, and those experts."""
+    count = min(store.layers * store.experts, 512, max(store.top, SAMPLE_BYTES // store.slot_bytes))
+    layers, random = -(-count // store.experts), np.random.default_rng()
+    slots, landed = [Slot(store.slot_bytes) for _ in range(count)], list[tuple[int, int, int]]()
 
     def read() -> None:
-        records.clear()
-        arrivals = []
-        for group in slots:
-            layer, experts = int(random.integers(store.layers)), random.permutation(store.experts)[: store.top]
-            records.append([(store.record(layer, int(n)), slot) for n, slot in zip(experts, group, strict=True)])
-            arrivals += [arrival for record, slot in records[-1] for arrival in record.start(reader, slot)]
-        for arrival in arrivals:
-            arrival.result()
+        while landed:
+            loader.release(*landed.pop()[:2])
+        for layer in random.permutation(store.layers)[:layers].tolist():
+            chosen = random.permutation(store.experts)[None, : count // layers]
+            loader.begin(layer, chosen, np.zeros(store.experts), store.experts)
+            while loader.remaining:
+                landed.extend((layer, *placed) for placed in loader.next_wave())
 
     with closing(Reader()) as reader:
-        seconds = _seconds(read, repeats=3)
-    return seconds, [[Expert(*record.matrices(slot)) for record, slot in chosen] for chosen in records]
+        loader, _ = make_loader(store, reader)
+        for number, slot in enumerate(slots):
+            loader.add(number, slot.padded)
+        try:
+            seconds = _seconds(read, repeats=3)
+        except reader.Failure as failure:
+            raise explained(failure, store, reader) from None
+    return seconds, [Expert(*store.record(layer, expert).matrices(slots[slot])) for layer, expert, slot in landed]
 
 # %% ../../nbs/planning/rates.ipynb #50439376
 MANY_ROWS, CHAIN = 64, 16
@@ -73,7 +80,8 @@ MANY_ROWS, CHAIN = 64, 16
 
 def measure_rates(store: ExpertStore) -> MachineRates:
     """This machine's rates on some of a model's experts."""
-    reading, groups = _read_sample(store)
+    reading, experts = _read_sample(store)
+    groups = [experts[first : first + store.top] for first in range(0, len(experts) - store.top + 1, store.top)]
     banks, shape = [Bank(group) for group in groups], groups[0][0].gate.encoding
     size, gain = len(banks) * store.top * store.slot_bytes, mx.ones(shape.cols)
 
@@ -89,7 +97,9 @@ def measure_rates(store: ExpertStore) -> MachineRates:
             mx.eval(x)
 
     flops = 2 * 3 * shape.rows * shape.cols * store.top * MANY_ROWS / through(banks[:1], MANY_ROWS)
-    return MachineRates(size / reading, size / through(banks, 1), flops, _seconds(chains) / (20 * CHAIN))
+    return MachineRates(
+        len(experts) * store.slot_bytes / reading, size / through(banks, 1), flops, _seconds(chains) / (20 * CHAIN)
+    )
 
 # %% ../../nbs/planning/rates.ipynb #1ff444bc
 def measure_target_rates() -> MachineRates:

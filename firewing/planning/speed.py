@@ -15,8 +15,8 @@ import numpy as np
 from ..base.settings import number_in, setting, settings
 from ..loading.blueprint import Blueprint
 from .rates import MachineRates
-from ..storage.cache import ExpertStore
 from ..storage.policy import layer_shares
+from ..storage.records import ExpertStore
 
 # %% ../../nbs/planning/speed.ipynb #e8b222db
 @dataclass(frozen=True)

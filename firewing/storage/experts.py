@@ -41,29 +41,38 @@ class StreamedExperts:
         indices: mx.array,
         weights: mx.array,
         upcoming: Callable[[], mx.array] | None = None,
-        meanwhile: mx.array | None = None,
+        plus: Callable[[], mx.array] | None = None,
     ) -> mx.array:
-        cache, on_gpu = self.cache, not cpu_kernels()
-        bank = cache.whole_layer(self.layer)
-        guess = upcoming() if upcoming and cache.reads_ahead and not bank else None
-        if on_gpu and meanwhile is not None:
-            mx.async_eval(indices, guess)  # apart, so that the wait ends with the router
-            mx.async_eval(meanwhile)
-        if on_gpu:
+        cache, layer, kernels = self.cache, self.layer, cpu_kernels()
+        bank, guess, extra = cache.whole_layer(layer), None, None
+        upcoming = upcoming if cache.reads_ahead and not bank else None
+        if not kernels:
+            mx.async_eval(indices, guess := upcoming and upcoming())  # apart, so that the wait ends with the router
+            mx.async_eval(extra := plus and plus())
             mx.eval(indices, guess)
         for watcher in cache.watchers:
-            watcher(self.layer, np.array(indices))
+            watcher(layer, np.array(indices))
+        if not bank:
+            cache.begin(layer, np.asarray(indices))
+        if upcoming:
+            cache.expect(layer + 1, np.asarray(upcoming() if guess is None else guess))
+        if plus and extra is None:
+            extra = plus()
         if bank:
             rows, order = every_pair(*indices.shape)
             cache.counts.hits += indices.shape[1]
-            return mix([expert_mlp(x, bank, rows, indices, self.activation)], order, weights)
-        return mix(*self._in_waves(x, np.array(indices), None if guess is None else np.array(guess)), weights)
+            mixed = mix([expert_mlp(x, bank, rows, indices, self.activation)], order, weights)
+        elif kernels and cache.places:
+            mixed = cache.mixture(x, indices, weights, self.activation)
+        else:
+            mixed = mix(*self._in_waves(x, np.asarray(indices)), weights)
+        return mixed if extra is None else mixed + extra
 
-    def _in_waves(self, x: mx.array, indices: np.ndarray, guess: np.ndarray | None) -> tuple[list[mx.array], mx.array]:
+    def _in_waves(self, x: mx.array, indices: np.ndarray) -> tuple[list[mx.array], mx.array]:
         results, done, pairs_of, top = [], list[int](), defaultdict(list), indices.shape[1]
         for pair, expert in enumerate(indices.ravel().tolist()):
             pairs_of[expert].append(pair)
-        for wave in self.cache.visit(self.layer, indices, guess):
+        for wave in self.cache.waves(self.layer):
             done += (pairs := [pair for expert in wave for pair in pairs_of[expert]])
             rows = _listed([pair // top for pair in pairs])
             chosen = _listed([place for place, expert in enumerate(wave) for _ in pairs_of[expert]])

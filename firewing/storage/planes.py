@@ -8,7 +8,7 @@ import struct
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import zstandard
@@ -16,7 +16,7 @@ import zstandard
 from ..checkpoint.manifest import damaged
 from ..ops.weights import Encoding
 from .forms.table import FORMS
-from .reader import PAGE, Extent, Reader, Slot
+from .reader import PAGE, Extent, Reader
 from .records import Record, Seal, Stored
 
 # %% ../../nbs/storage/planes.ipynb #42f2cd94
@@ -87,17 +87,18 @@ class CompressedRecord(Record):
         self.runs = [(seal.extent, -(-landing // PAGE) * PAGE)]
         self.room = self.runs[0][1] + seal.extent.room
 
-    def _decode(self, reader: Reader, slot: Slot) -> None:
-        frames = self.seal.read(reader, slot.bytes[self.runs[0][1] :])
+    def _decode(self, reader: Reader, memory: np.ndarray) -> None:
+        frames = self.seal.read(reader, memory[self.runs[0][1] :])
         try:
-            expand(frames, slot.bytes[: self.decoded])
+            expand(frames, memory[: self.decoded])
         except (zstandard.ZstdError, struct.error, ValueError, TypeError, ZeroDivisionError) as cause:
             raise damaged(self.seal.extent.file, self.seal.name) from cause
 
-    def fill(self, reader: Reader, slot: Slot) -> list[Future[None]]:
-        return [reader.submit(self._decode, reader, slot)]
+    def fill(self, reader: Reader, memory: np.ndarray) -> list[Future[None]]:
+        return [reader.submit(self._decode, reader, memory)]
 
-    start = fill  # decoding is work for a thread
+    def native_runs(self, descriptor: Any) -> None:
+        return None  # only Python has the decoder
 
     def _place(self, part: Extent) -> int:
         return part.offset

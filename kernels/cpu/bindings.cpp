@@ -4,15 +4,13 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstring>
-
-#include "call.h"
+#include "fused.h"
 #include "pages.h"
 #include "pool.h"
-#include "reads.h"
+#include "streamed.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -23,10 +21,6 @@ namespace {
 using mx::array;
 
 const Kernels* active = supported_kernels().front();
-
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
 
 void require_floats(std::initializer_list<const array*> arrays, int dimensions = -1) {
   for (const array* a : arrays) {
@@ -60,37 +54,25 @@ struct Weights {
   Matrix matrix;
 };
 
+using Encoding = std::tuple<std::string, Index, Index, int, int, std::string>;
+
+Matrix unplaced(const Encoding& encoding) {
+  const auto& [format, rows, cols, bits, group, scale_format] = encoding;
+  return {format_named(format), rows, cols, nullptr, nullptr, nullptr, format_named(scale_format), bits, group};
+}
+
 Weights make_weights(const array& buffer, const std::string& format, Index rows, Index cols, const std::vector<Index>& offsets,
                      int bits, int group, const std::string& scale_format) {
   require(buffer.is_available() && buffer.flags().row_contiguous, "weights need an evaluated, contiguous buffer");
-  require(rows > 0 && cols > 0 && rows <= INT32_MAX && cols < (1 << 24), "a matrix has an impossible shape");
-  const auto part = [&](size_t i, Index bytes) {
-    require(i < offsets.size() && offsets[i] >= 0 && offsets[i] <= Index(buffer.nbytes()) - bytes - kSlackBytes,
-            "a matrix runs past its buffer");
-    return buffer.data<uint8_t>() + offsets[i];
-  };
-  Matrix m{format_named(format), rows, cols, nullptr, nullptr, nullptr, format_named(scale_format), bits, group};
-  const Index scale_bytes = m.scale_format == Format::f32 ? 4 : 2;
-  if (m.format == Format::affine || m.format == Format::fp8)
-    require(group >= 32 && (group & (group - 1)) == 0 && m.scale_format <= Format::f16, "unsupported group size or scale type");
-  if (m.format == Format::affine) {
-    require(((bits >= 2 && bits <= 6) || bits == 8) && cols % group == 0, "unsupported bit width or row length");
-    m.data = part(0, rows * cols * bits / 8);
-    m.scales = part(1, rows * cols / group * scale_bytes);
-    m.biases = part(2, rows * cols / group * scale_bytes);
-  } else if (m.format == Format::fp8) {
-    m.data = part(0, rows * cols);
-    m.scales = part(1, ((rows + group - 1) / group) * ((cols + group - 1) / group) * scale_bytes);
-  } else if (m.format == Format::lossless) {
-    require(cols % kLosslessBlock == 0, "a lossless row is a whole number of blocks");
-    uint32_t exceptions;
-    std::memcpy(&exceptions, part(0, kLosslessHeaderBytes) + 16, 4);
-    m.exceptions = exceptions;
-    m.data = part(0, kLosslessHeaderBytes + rows * cols / kLosslessBlock * kLosslessBlockBytes + 5 * m.exceptions);
-  } else {
-    m.data = part(0, rows * cols * (m.format == Format::f32 ? 4 : 2));
-  }
-  return {buffer, m};
+  return {buffer, placed(unplaced({format, rows, cols, bits, group, scale_format}), buffer.data<uint8_t>(), buffer.nbytes(), std::span(offsets))};
+}
+
+Places make_places(const std::vector<Encoding>& encodings, const nb::ndarray<const int32_t, nb::shape<-1, 3, 4>, nb::c_contig>& table) {
+  Places places;
+  for (const Encoding& encoding : encodings) places.forms.push_back(unplaced(encoding));
+  places.experts.resize(table.shape(0));
+  std::memcpy(places.experts.data(), table.data(), table.nbytes());
+  return places;
 }
 
 struct ExpertList {
@@ -106,11 +88,10 @@ Bank make_bank(const std::vector<std::array<const Weights*, 3>>& experts) {
   require(!experts.empty(), "a bank needs an expert");
   auto list = std::make_shared<ExpertList>();
   for (const auto& [gate, up, down] : experts) {
-    const Index hidden = experts[0][0]->matrix.rows, width = experts[0][0]->matrix.cols;
-    const auto is = [](const Weights* w, Index rows, Index cols) { return w->matrix.rows == rows && w->matrix.cols == cols; };
-    require(is(gate, hidden, width) && is(up, hidden, width) && is(down, width, hidden), "the experts of a bank must have one shape");
     list->buffers.insert(list->buffers.end(), {gate->buffer, up->buffer, down->buffer});
     list->experts.push_back({gate->matrix, up->matrix, down->matrix});
+    const Matrix& first = list->experts[0].gate;
+    require(fits(list->experts.back(), first.rows, first.cols), "the experts of a bank must have one shape");
   }
   return {list};
 }
@@ -120,7 +101,7 @@ array linear(const array& x, const Weights& w) {
   require(x.shape(-1) == w.matrix.cols, "linear: the input does not match the matrix");
   auto shape = x.shape();
   shape.back() = w.matrix.rows;
-  return call(shape, {x}, [&, rows = x.size() / w.matrix.cols, k = active](const Buffers& b) {
+  return call(shape, {x}, [=, rows = x.size() / w.matrix.cols, k = active](const Buffers& b) {
     k->linear(b.floats(0), rows, w.matrix, b.out());
   });
 }
@@ -129,15 +110,16 @@ std::vector<array> linears(const array& x, const std::vector<const Weights*>& we
   require_floats({&x});
   require(!weights.empty(), "linears: there is no matrix");
   std::vector<Result> results;
-  std::vector<const Matrix*> matrices;
+  std::vector<Weights> kept;
   for (const Weights* w : weights) {
     require(w && x.shape(-1) == w->matrix.cols, "linears: the input does not match a matrix");
     results.emplace_back(x.shape()).shape.back() = w->matrix.rows;
-    matrices.push_back(&w->matrix);
+    kept.push_back(*w);
   }
-  return call_for(results, {x}, [&, rows = x.size() / x.shape(-1), k = active](const Buffers& b) {
+  return call_for(results, {x}, [=, rows = x.size() / x.shape(-1), k = active](const Buffers& b) {
+    std::vector<const Matrix*> matrices;
     std::vector<float*> outs;
-    for (size_t i = 0; i < matrices.size(); ++i) outs.push_back(b.out(i));
+    for (size_t i = 0; i < kept.size(); ++i) matrices.push_back(&kept[i].matrix), outs.push_back(b.out(i));
     k->linears(b.floats(0), rows, matrices.data(), matrices.size(), outs.data());
   });
 }
@@ -145,7 +127,7 @@ std::vector<array> linears(const array& x, const std::vector<const Weights*>& we
 array add_scaled(const array& a, const array& b, float factor) {
   require_floats({&a, &b});
   require(a.shape() == b.shape(), "add_scaled: the shapes differ");
-  return call(a.shape(), {a, b}, [&, size = a.size(), k = active](const Buffers& b) { k->add_scaled(b.floats(0), b.floats(1), factor, size, b.out()); });
+  return call(a.shape(), {a, b}, [=, size = a.size(), k = active](const Buffers& b) { k->add_scaled(b.floats(0), b.floats(1), factor, size, b.out()); });
 }
 
 // Writes rows [count, heads, width] into log [heads, capacity, width] itself, unless something else could see that.
@@ -155,14 +137,14 @@ bool write_rows(const array& log, int first, const array& rows) {
           "write_rows: the rows do not fit the log");
   make_ready(rows);
   if (!log.is_available() || !log.is_donatable() || !log.flags().row_contiguous) return false;
-  const int64_t turned[] = {log.shape(2), int64_t(log.shape(1)) * log.shape(2), 1};
-  copy_values(rows, {const_cast<float*>(log.data<float>()) + Index(first) * log.shape(2), turned});
+  spoil_tape();
+  copy_values(rows, log, Index(first) * log.shape(2), {log.shape(2), int64_t(log.shape(1)) * log.shape(2), 1});
   return true;
 }
 
 array matrix_rows(const Weights& w, const array& ids) {
   require(ids.dtype() == mx::int32 && ids.ndim() == 1, "matrix_rows: ids are a list of int32");
-  return call({ids.shape(0), int(w.matrix.cols)}, {ids}, [&, count = ids.size(), k = active](const Buffers& b) {
+  return call({ids.shape(0), int(w.matrix.cols)}, {ids}, [=, count = ids.size(), k = active](const Buffers& b) {
     k->matrix_rows(w.matrix, clamped(b.ints(0), count, 0, w.matrix.rows - 1).data(), count, b.out());
   });
 }
@@ -170,7 +152,7 @@ array matrix_rows(const Weights& w, const array& ids) {
 array combine_rows(const array& x, const Weights& w) {
   require_floats({&x}, 2);
   require(x.shape(1) == w.matrix.rows, "combine_rows: the input does not match the matrix");
-  return call({x.shape(0), int(w.matrix.cols)}, {x}, [&, rows = x.shape(0), k = active](const Buffers& b) {
+  return call({x.shape(0), int(w.matrix.cols)}, {x}, [=, rows = x.shape(0), k = active](const Buffers& b) {
     k->combine_rows(b.floats(0), rows, w.matrix, b.out());
   });
 }
@@ -198,7 +180,7 @@ array mix(std::vector<array> parts, const array& order, const array& weights) {
   }
   const int rows = weights.shape(0), count = weights.shape(1), width = parts[0].shape(1);
   parts.insert(parts.begin(), {order, weights});
-  return call({rows, width}, std::move(parts), [&, k = active](const Buffers& b) {
+  return call({rows, width}, std::move(parts), [=, k = active](const Buffers& b) {
     std::vector<const float*> all, terms;
     for (size_t part = 0; part < sizes.size(); ++part)
       for (Index row = 0; row < sizes[part]; ++row) all.push_back(b.floats(2 + part) + row * width);
@@ -207,11 +189,27 @@ array mix(std::vector<array> parts, const array& order, const array& weights) {
   });
 }
 
+array streamed_mixture(const array& x, const array& chosen, const array& weights, Loader& loader, const Places& places,
+                       const std::string& gate) {
+  require_floats({&x, &weights}, 2);
+  require(chosen.dtype() == mx::int32 && chosen.shape() == weights.shape() && chosen.shape(0) == x.shape(0),
+          "streamed_mixture: each row needs int32 experts and their weights");
+  const auto kind = activation_named(gate);
+  nb::gil_scoped_release unlocked;
+  spoil_tape();
+  const auto ready = [](const array& a) { return make_ready(a), row_major(a); };
+  const array inputs = ready(x), numbers = ready(chosen), shares = ready(weights);
+  array results = fresh({{int(chosen.size()), x.shape(1)}}), out = fresh({x.shape()});
+  mix_streamed(*active, loader, places, inputs.data<float>(), numbers.data<int32_t>(), shares.data<float>(), x.shape(0),
+               chosen.shape(1), x.shape(1), kind, results.data<float>(), out.data<float>());
+  return out;
+}
+
 std::vector<array> route(const array& logits, int top, bool normalize) {
   require_floats({&logits}, 2);
   const int rows = logits.shape(0), experts = logits.shape(1);
   require(top > 0 && top <= experts, "route: top must be between 1 and the number of experts");
-  return call_for({{{rows, top}, mx::int32}, {{rows, top}}}, {logits}, [&, k = active](const Buffers& b) {
+  return call_for({{{rows, top}, mx::int32}, {{rows, top}}}, {logits}, [=, k = active](const Buffers& b) {
     k->route(b.floats(0), rows, experts, top, normalize, b.out<int32_t>(0), b.out(1));
   });
 }
@@ -220,7 +218,7 @@ array norm(const array& x, const std::optional<array>& gain, Index width, float 
   require_floats({&x, gain ? &*gain : &x});
   const Index gain_size = gain ? gain->size() : 0;
   require(width > 0 && x.size() % width == 0 && gain_size % width == 0, "norm: the group width does not divide the rows");
-  return call(x.shape(), gain ? std::vector{x, *gain} : std::vector{x}, [&, size = x.size(), k = active](const Buffers& b) {
+  return call(x.shape(), gain ? std::vector{x, *gain} : std::vector{x}, [=, size = x.size(), k = active](const Buffers& b) {
     k->norm(b.floats(0), size / width, width, gain_size ? b.floats(1) : nullptr, gain_size, divisor, eps, b.out());
   });
 }
@@ -229,8 +227,8 @@ array activate(const array& x, const std::string& name, const std::optional<arra
   require_floats({&x, factor ? &*factor : &x});
   require(!factor || factor->shape() == x.shape(), "activate: the factor must have the input's shape");
   const auto kind = activation_named(name);
-  return call(x.shape(), factor ? std::vector{x, *factor} : std::vector{x}, [&, size = x.size(), k = active](const Buffers& b) {
-    k->activate(b.floats(0), b.inputs.size() > 1 ? b.floats(1) : nullptr, size, kind, b.out());
+  return call(x.shape(), factor ? std::vector{x, *factor} : std::vector{x}, [=, size = x.size(), k = active](const Buffers& b) {
+    k->activate(b.floats(0), b.inputs > 1 ? b.floats(1) : nullptr, size, kind, b.out());
   });
 }
 
@@ -259,7 +257,7 @@ array attention(const array& q, const array& keys, const array& values, const ar
   require(visible.dtype() == mx::int32 && visible.ndim() == 2 && visible.shape(0) == q.shape(0) &&
               (listed ? visible.shape(1) > 0 : visible.shape(1) == 2), "attention: each query needs an int32 span or list");
   const AttentionShape shape{q.shape(0), q.shape(1), keys.shape(0), keys.shape(1), q.shape(2), listed ? visible.shape(1) : 0};
-  return call(q.shape(), {q, keys, values, visible}, [&, size = visible.size(), k = active](const Buffers& b) {
+  return call(q.shape(), {q, keys, values, visible}, [=, size = visible.size(), k = active](const Buffers& b) {
     const auto inside = clamped(b.ints(3), size, listed ? -1 : 0, shape.capacity - listed);
     k->attention(b.floats(0), b.floats(1), b.floats(2), inside.data(), shape, scale, b.out());
   });
@@ -269,7 +267,7 @@ array select_keys(const array& q, const array& blocks, int first, int block_size
   require_floats({&q}, 3), require_floats({&blocks}, 2);
   require(first >= 0 && block_size > 0 && top > 0 && blocks.shape(1) == q.shape(2) && (first + q.shape(0)) / block_size <= blocks.shape(0),
           "select_keys: the blocks do not cover the queries");
-  return call({q.shape(0), (top + 1) * block_size - 1}, {q, blocks}, [&, shape = q.shape(), k = active](const Buffers& b) {
+  return call({q.shape(0), (top + 1) * block_size - 1}, {q, blocks}, [=, shape = q.shape(), k = active](const Buffers& b) {
     k->select_keys(b.floats(0), b.floats(1), shape[0], shape[1], shape[2], first, block_size, top, b.out<int32_t>());
   }, mx::int32);
 }
@@ -278,7 +276,7 @@ array causal_conv(const array& x, const array& taps, int dilation) {
   require_floats({&x, &taps}, 2);
   const int count = taps.shape(0), width = x.shape(1), rows = x.shape(0) - (count - 1) * dilation;
   require(dilation > 0 && count > 0 && rows >= 0 && taps.shape(1) == width, "causal_conv: the taps do not match the input");
-  return call({rows, width}, {x, taps}, [&, k = active](const Buffers& b) {
+  return call({rows, width}, {x, taps}, [=, k = active](const Buffers& b) {
     k->causal_conv(b.floats(0), b.floats(1), rows, width, count, dilation, b.out());
   });
 }
@@ -290,7 +288,7 @@ std::vector<array> gated_delta(const array& q, const array& key, const array& v,
               decay.shape() == mx::Shape{rows, heads} && state.shape() == mx::Shape{heads, q.shape(2), v.shape(2)},
           "gated_delta: the shapes do not match");
   const DeltaShape shape{rows, q.shape(1), heads, q.shape(2), v.shape(2)};
-  return call_for({{v.shape()}, {state.shape()}}, {q, key, v, decay, beta, state}, [&, k = active](const Buffers& b) {
+  return call_for({{v.shape()}, {state.shape()}}, {q, key, v, decay, beta, state}, [=, k = active](const Buffers& b) {
     k->gated_delta(b.floats(0), b.floats(1), b.floats(2), b.floats(3), b.floats(4), b.floats(5), shape, b.out(0), b.out(1));
   });
 }
@@ -303,19 +301,6 @@ array huge_zeros(int size) {
   for (size_t at = 0; at < bytes; at += page) start[at] = {};  // so that the memory counts from now on
   *reinterpret_cast<size_t*>(start) = size;
   return array(mx::allocator::Data(mx::allocator::Buffer(start), [=](auto) { munmap(start, bytes); }), {size}, mx::uint8);
-}
-
-using Landing = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-struct HeldRead {
-  Landing into;
-  Read read;  // declared last, so it ends before its memory is let go
-};
-
-std::unique_ptr<HeldRead> start_read(int descriptor, int64_t offset, Landing into) {
-  auto held = std::make_unique<HeldRead>();
-  held->into = into;
-  return held->read.start(descriptor, offset, into.data(), into.size()) ? std::move(held) : nullptr;
 }
 
 std::vector<std::string> instruction_sets() {
@@ -337,10 +322,18 @@ NB_MODULE(cpu, m) {
   using namespace firewing;
   nb::class_<Weights>(m, "Weights");
   nb::class_<Bank>(m, "Bank");
-  nb::class_<HeldRead>(m, "Read")
-      .def("done", [](HeldRead& held) { return held.read.done(); })
-      .def("wait", [](HeldRead& held) { return held.read.wait(); }, nb::call_guard<nb::gil_scoped_release>());
-  m.def("start_read", start_read, "descriptor"_a, "offset"_a, "into"_a.noconvert());
+  nb::class_<Places>(m, "Places");
+  nb::class_<Fused>(m, "Fused")
+      .def("replay", [](const Fused& self, const std::vector<array>& inputs) { return self.replay(inputs, active); })
+      .def_prop_ro("whole", &Fused::whole);
+  m.def("record", [](const nb::callable& work, const std::vector<array>& inputs) {
+    std::vector<array> outputs;
+    Fused fused(work, inputs, active, outputs);
+    return std::tuple(std::move(fused), std::move(outputs));
+  });
+  m.def("is_recording", [] { return Tape::recording != nullptr; });
+  m.def("places", make_places);
+  m.def("streamed_mixture", streamed_mixture);
   m.def("huge_zeros", huge_zeros);
   m.def("weights", make_weights);
   m.def("bank", make_bank);

@@ -9,42 +9,43 @@
 
 namespace firewing {
 
-// What a kernel is handed: row-major memory for every input and output.
+// What a kernel is handed: row-major memory for every input, and then for every output.
 struct Buffers {
-  std::vector<mx::array> inputs, outputs;
-  const float* floats(size_t i) const { return inputs[i].size() ? inputs[i].data<float>() : nullptr; }
-  const int32_t* ints(size_t i) const { return inputs[i].size() ? inputs[i].data<int32_t>() : nullptr; }
+  Addresses addresses;
+  size_t inputs;
+  const float* floats(size_t i) const { return reinterpret_cast<float*>(addresses[i]); }
+  const int32_t* ints(size_t i) const { return reinterpret_cast<int32_t*>(addresses[i]); }
   template <class T = float>
-  T* out(size_t i = 0) const { return const_cast<T*>(outputs[i].data<T>()); }
+  T* out(size_t i = 0) const { return reinterpret_cast<T*>(addresses[inputs + i]); }
 };
+
+using Clock = std::chrono::steady_clock;
 
 // The rest of a thread's time goes to Python, to MLX's graph and to waiting.
 inline thread_local std::chrono::duration<double> time_in_kernels{};
 
-struct Result {
-  mx::Shape shape;
-  mx::Dtype type = mx::float32;
-};
+template <class Work>
+void timed(const Work& work) {
+  const auto start = Clock::now();
+  work();
+  time_in_kernels += Clock::now() - start;
+}
 
+// A tape may keep the body, so it captures by value.
 template <class Body>
-std::vector<mx::array> call_for(const std::vector<Result>& results, std::vector<mx::array> inputs, const Body& body) {
+std::vector<mx::array> call_for(const std::vector<Result>& results, std::vector<mx::array> operands, Body body) {
   nanobind::gil_scoped_release unlocked;
-  Buffers buffers;
-  for (const mx::array& input : inputs) make_ready(input), buffers.inputs.push_back(row_major(input));
-  for (const auto& [shape, type] : results) {
-    mx::array& output = buffers.outputs.emplace_back(shape, type, nullptr, std::vector<mx::array>{});
-    allocate(output);
-    output.set_status(mx::array::available);
-  }
-  const auto start = std::chrono::steady_clock::now();
-  if (std::ranges::all_of(buffers.outputs, &mx::array::size)) body(buffers);
-  time_in_kernels += std::chrono::steady_clock::now() - start;
-  return std::move(buffers.outputs);
+  const size_t inputs = operands.size();
+  for (mx::array& input : operands) make_ready(input), input = row_major(input);
+  for (const Result& result : results) operands.push_back(fresh(result));
+  if (std::all_of(operands.begin() + inputs, operands.end(), [](const mx::array& output) { return output.size(); }))
+    perform(operands, [inputs, body = std::move(body)](Addresses at) { timed([&] { body(Buffers{at, inputs}); }); });
+  return {operands.begin() + inputs, operands.end()};
 }
 
 template <class Body>
-mx::array call(mx::Shape shape, std::vector<mx::array> inputs, const Body& body, mx::Dtype type = mx::float32) {
-  return call_for({{std::move(shape), type}}, std::move(inputs), body)[0];
+mx::array call(mx::Shape shape, std::vector<mx::array> inputs, Body body, mx::Dtype type = mx::float32) {
+  return call_for({{std::move(shape), type}}, std::move(inputs), std::move(body))[0];
 }
 
 }  // namespace firewing

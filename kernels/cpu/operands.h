@@ -10,22 +10,27 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "kernels.h"
-#include "mlx/mlx.h"
 #include "mlx/primitives.h"
+#include "tape.h"
 
 namespace firewing {
 
-namespace mx = mlx::core;
+struct Result {
+  mx::Shape shape;
+  mx::Dtype type = mx::float32;
+};
 
-inline void allocate(mx::array& a) { a.set_data(mx::allocator::malloc(a.nbytes())); }
+inline mx::array fresh(const Result& result) {
+  mx::array a(result.shape, result.type, nullptr, {});
+  allocate(a);
+  a.set_status(mx::array::available);
+  return a;
+}
 
 // Values of four bytes, anywhere in memory.
 struct Strided {
   float* data;
   const int64_t* strides;
-  Strided(const mx::array& a, Index offset = 0) : data(const_cast<float*>(a.data<float>()) + offset), strides(a.strides().data()) {}
-  Strided(float* data, const int64_t* strides) : data(data), strides(strides) {}
   Strided operator[](Index i) const { return {data + i * strides[0], strides + 1}; }
 };
 
@@ -42,14 +47,26 @@ void combine(const int* shape, size_t axes, Strided to, Strided a, Strided b, Op
     for (Index i = 0; i < count; ++i) to.data[i] = op(a.data[i], *b.data);
 }
 
-inline void copy_values(const mx::array& from, Strided to) {
-  if (from.size()) combine(from.shape().data(), from.ndim(), to, from, from, [](float value, float) { return value; });
+// The same on arrays. The results go to `to` from `offset` on, with these strides.
+template <class Op>
+void combine(const mx::array& to, Index offset, const mx::Strides& strides, const mx::array& a, const mx::array& b, Op op) {
+  if (a.size() == 0) return;
+  const mx::array operands[] = {to, a, b};
+  perform(operands, [=, shape = a.shape(), of_a = a.strides(), of_b = b.strides()](Addresses at) {
+    const auto values = [&](int i) { return reinterpret_cast<float*>(at[i]); };
+    combine(shape.data(), shape.size(), {values(0) + offset, strides.data()}, {values(1), of_a.data()}, {values(2), of_b.data()}, op);
+  });
 }
+
+inline void copy_values(const mx::array& from, const mx::array& to, Index offset, const mx::Strides& strides) {
+  combine(to, offset, strides, from, from, [](float value, float) { return value; });
+}
+
+inline void copy_values(const mx::array& from, const mx::array& to, Index offset = 0) { copy_values(from, to, offset, to.strides()); }
 
 inline mx::array row_major(const mx::array& a) {
   if (a.flags().row_contiguous || a.size() == 0) return a;
-  mx::array copy(a.shape(), a.dtype(), nullptr, {});
-  allocate(copy);
+  const mx::array copy = fresh({a.shape(), a.dtype()});
   copy_values(a, copy);
   return copy;
 }
@@ -74,7 +91,7 @@ bool arithmetic(mx::array& out) {
   if (out.dtype() != mx::float32) return false;
   const bool swap = kCommutes && out.ndim() > 0 && out.inputs()[0].strides().back() == 0;
   allocate(out);
-  combine(out.shape().data(), out.ndim(), out, out.inputs()[swap], out.inputs()[!swap], Op{});
+  combine(out, 0, out.strides(), out.inputs()[swap], out.inputs()[!swap], Op{});
   return true;
 }
 
@@ -82,7 +99,7 @@ template <float (*kOp)(float)>
 bool unary(mx::array& out) {
   if (out.dtype() != mx::float32) return false;
   allocate(out);
-  combine(out.shape().data(), out.ndim(), out, out.inputs()[0], out.inputs()[0], [](float value, float) { return kOp(value); });
+  combine(out, 0, out.strides(), out.inputs()[0], out.inputs()[0], [](float value, float) { return kOp(value); });
   return true;
 }
 
@@ -98,7 +115,7 @@ inline bool concatenate(mx::array& out) {
   const int axis = static_cast<mx::Concatenate&>(out.primitive()).state();
   allocate(out);
   Index done = 0;
-  for (const mx::array& part : out.inputs()) copy_values(part, {out, done * out.strides()[axis]}), done += part.shape(axis);
+  for (const mx::array& part : out.inputs()) copy_values(part, out, done * out.strides()[axis]), done += part.shape(axis);
   return true;
 }
 
@@ -108,10 +125,11 @@ inline bool slice_update(mx::array& out) {
   const mx::array& old = out.inputs()[0];
   const bool plain = std::ranges::all_of(steps, [](int step) { return step == 1; });
   if (!plain || !old.is_donatable() || !old.flags().row_contiguous) return false;
+  spoil_tape();
   out.copy_shared_buffer(old);
   Index offset = 0;
   for (size_t axis = 0; axis < out.ndim(); ++axis) offset += starts[axis] * out.strides()[axis];
-  copy_values(out.inputs()[1], {out, offset});
+  copy_values(out.inputs()[1], out, offset);
   return true;
 }
 
@@ -136,6 +154,7 @@ inline void make_ready(mx::array a, int depth = 0) {
         return a.detach();
       }
     }
+  spoil_tape();
   mx::eval(a);
 }
 

@@ -142,3 +142,13 @@ def test_a_continued_message_that_spells_a_marker_opens_no_thought(qwen):
     turns = [{"role": "user", "content": "Which tag?"}, {"role": "assistant", "content": "The tag is <think>"}]
     reply = qwen[0].generate(turns, continue_final_message=True, force_ids=qwen[1](" here.<|im_end|>"))
     assert (reply.text, reply.reasoning) == (" here.", None)
+
+
+def test_a_call_in_a_thought_counts_only_if_the_model_ends_there(qwen):
+    model, encode = qwen
+    cut, ended = (
+        model.generate("Hi", tools=TOOLS, thinking=True, force_ids=encode(f"Maybe {CALL}{end}"))
+        for end in (" no, instead I", "<|im_end|>")
+    )
+    assert (cut.finish_reason, cut.tool_calls) == ("length", [])
+    assert ended.finish_reason == "tool_calls" and len(ended.tool_calls) == 1

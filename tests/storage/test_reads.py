@@ -1,22 +1,29 @@
-"""The system's read queue and the huge pages behind slots."""
+"""The reader, with its native threads and without them, and the huge pages behind slots."""
 
+import ctypes
 import gc
 import os
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
 import pytest
+from conftest import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
 from firewing import ReadError
 from firewing.base.host import footprint
+from firewing.checkpoint.manifest import checksum
 from firewing.ops.backend import extension
-from firewing.storage.reader import HUGE_FROM, PAGE, Extent, QueuedRead, Reader, Slot, read_each
+from firewing.storage import reader as reading
+from firewing.storage.reader import HUGE_FROM, PAGE, PIECE, Extent, Reader, Slot, checksum_address, read_each
 
-DATA = np.random.default_rng(0).bytes(2**20 + 77)
-on_linux = pytest.mark.skipif(not extension(), reason="the queue and the huge pages come with the CPU kernels")
+DATA = np.random.default_rng(0).bytes(3 * PIECE + 77)
+on_linux = pytest.mark.skipif(not extension(), reason="the huge pages come with the CPU kernels")
 
 
 @pytest.fixture(scope="module")
@@ -25,69 +32,70 @@ def file(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def reader(file):
-    with closing(Reader()) as reader:
-        reader.read(Extent(file, 0, 1), Slot(PAGE).bytes)
-        if reader.buffered:
-            pytest.skip("this file system has no direct reads")
-        yield reader
-
-
-def read_all(file, spans, lanes):
+def read_all(file, spans, at_once, native=True):
     extents = [Extent(file, offset, min(size, len(DATA) - offset)) for offset, size in spans]
     with closing(Reader()) as reader:
-        return [data.tobytes() for data in read_each(reader, extents, [Slot(4 * PAGE) for _ in range(lanes)])]
+        reader.native = reader.native if native else None
+        landing = Slot(at_once * max((extent.room for extent in extents), default=PAGE))
+        return [data.tobytes() for data in read_each(reader, extents, landing, at_once)]
 
 
-@given(st.lists(st.tuples(st.integers(0, len(DATA) - 1), st.integers(1, 9000)), max_size=40), st.integers(1, 9))
-def test_any_extents_arrive_whole_and_in_order(file, spans, lanes):
-    assert read_all(file, spans, lanes) == [DATA[offset : offset + size] for offset, size in spans]
+sizes = st.integers(1, 9000) | st.integers(1, len(DATA))
 
 
-def test_threads_that_share_the_queue_and_overfill_it_get_their_own_bytes(file):
+@given(st.lists(st.tuples(st.integers(0, len(DATA) - 1), sizes), max_size=12), st.integers(1, 5), st.booleans())
+def test_any_extents_arrive_whole_and_in_order(file, spans, at_once, native):
+    assert read_all(file, spans, at_once, native) == [DATA[offset : offset + size] for offset, size in spans]
+
+
+def test_readers_on_several_threads_get_their_own_bytes(file):
     lists = [[(int(offset), 5000) for offset in np.random.default_rng(n).integers(2**20, size=400)] for n in range(4)]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda spans: read_all(file, spans, 100), lists))
     assert found == [[DATA[offset : offset + size] for offset, size in spans] for spans in lists]
 
 
-@on_linux
-def test_a_queued_read_that_fails_is_made_again(file, reader):
-    slot, calls = Slot(2 * PAGE), []
-    read = reader.start(Extent(file, PAGE, 100), slot.bytes, lambda: calls.append(slot.bytes[:100].tobytes()))
-    assert isinstance(read, QueuedRead)
-    read.exception()
-    slot.bytes[:], read.count = 0, -5
-    read.result(), read.result()
-    assert calls == [DATA[PAGE : PAGE + 100]]
+def test_the_native_checksum_is_the_packs_own():
+    native = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_char_p, ctypes.c_size_t)(checksum_address())
+    assert all(native(DATA, size) == checksum(DATA[:size]) for size in (1, 16, 200, 5000, len(DATA)))
 
 
-@on_linux
-def test_drain_waits_for_queued_reads_and_counts_them(file, reader):
-    slots, before = [Slot(2**20) for _ in range(20)], reader.bytes_read
-    for slot in slots:
-        reader.start(Extent(file, 0, 2**20), slot.bytes)
-    reader.drain()
-    assert all(slot.bytes.tobytes() == DATA[: 2**20] for slot in slots) and reader.bytes_read - before == 20 * 2**20
+def test_without_the_native_reader_it_says_so_and_reads(file, monkeypatch):
+    monkeypatch.setitem(sys.modules, "firewing_kernels.reader", None)
+    monkeypatch.setattr(reading, "native_module", reading.native_module.__wrapped__)
+    with pytest.warns(RuntimeWarning, match="reads in Python"):
+        assert read_all(file, [(5, 9000)], 1) == [DATA[5:9005]]
 
 
-def test_an_error_leaves_no_read_in_flight(file, reader):
-    extents = [Extent(file, 2**30, 8), *[Extent(file, 0, 8)] * 5]
-    with pytest.raises(ReadError, match="cut short"):
-        list(read_each(reader, extents, [Slot(2 * PAGE) for _ in range(6)]))
-    assert not any(isinstance(read, QueuedRead) for read in reader._pending)
+def test_a_closed_reader_refuses(file):
+    (reader := Reader()).close()
+    with pytest.raises(ReadError, match="Bad file descriptor"):
+        reader.read_all([Extent(file, 0, 8)], Slot(PAGE).bytes)
 
 
-@on_linux
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_is_refused_the_queue_and_does_not_hang(file, reader):
-    slot, descriptor = Slot(2**20), os.open(file, os.O_RDONLY | os.O_DIRECT)
-    running = extension().start_read(descriptor, 0, slot.bytes)
-    if (child := os.fork()) == 0:
-        os._exit(int(running.wait() > 0 or extension().start_read(descriptor, 0, slot.bytes) is not None))
-    assert (os.waitpid(child, 0)[1], running.wait()) == (0, 2**20)
-    os.close(descriptor)
+def test_a_forked_child_is_refused_and_does_not_hang(file):
+    with closing(Reader()) as reader:
+        reader.read_all(extents := [Extent(file, 0, 8)], memory := Slot(PAGE).bytes)
+        if (child := os.fork()) == 0:
+            try:
+                reader.read_all(extents, memory)
+            except RuntimeError as error:
+                reader.native.close()
+                os._exit("fork" not in str(error))
+            os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
+def test_the_native_core_under_a_sanitizer(sanitizer, tmp_path):
+    sources = [ROOT / "tests/storage/stress.cpp", f"-I{ROOT}/kernels/reader"]
+    flags = ["-std=c++20", "-g1", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
+    subprocess.run(["c++", *flags, *sources, "-o", tmp_path / "stress"], check=True)
+    fixed_addresses = ["setarch", "-R"] * bool(shutil.which("setarch"))  # or older sanitizers may fail to start
+    result = subprocess.run([*fixed_addresses, tmp_path / "stress"], capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 @on_linux

@@ -1,9 +1,12 @@
 """The cache may change speed and memory, and nothing else."""
 
+import ctypes
 import errno
 import os
 import random
 import re
+import signal
+import threading
 import time
 
 import numpy as np
@@ -16,12 +19,42 @@ import firewing
 from firewing.api.model import runtime_of
 from firewing.base.sizes import parse_size
 from firewing.loading.blueprint import read_blueprint
+from firewing.loading.packer import pack
 from firewing.ops.backend import cpu_kernels
+from firewing.storage import cache as caching
 from firewing.storage.cache import ExpertCache
-from firewing.storage.reader import QueuedRead, Reader
+from firewing.storage.loaders import ThreadLoader, make_loader
+from firewing.storage.reader import PAGE, Reader
 
 IDS = np.random.default_rng(0).integers(0, 320, 140).tolist()
 on_the_cpu = pytest.mark.skipif(not cpu_kernels(), reason="bit-identity is promised for the CPU kernels")
+
+
+PREAD = ctypes.CFUNCTYPE(
+    ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64, use_errno=True
+)
+
+
+@pytest.fixture(params=["native", "python"])
+def disk(request, monkeypatch):
+    """A list whose one function makes every read, in the manner of `os.preadv`, under each of the two loaders."""
+    functions = [os.preadv]
+
+    def pread(descriptor, address, size, offset):
+        try:
+            return functions[0](
+                descriptor, [memoryview((ctypes.c_char * size).from_address(address)).cast("B")], offset
+            )
+        except OSError as error:
+            ctypes.set_errno(error.errno)
+            return -1
+
+    monkeypatch.setattr(os, "preadv", lambda *given: functions[0](*given))
+    monkeypatch.setattr(Reader, "pread", ctypes.cast(callback := PREAD(pread), ctypes.c_void_p).value)
+    if request.param == "python":
+        monkeypatch.setattr(caching, "make_loader", lambda *given: (ThreadLoader(*given), None))
+    yield functions
+    del callback
 
 
 def with_slots(folder, slots):
@@ -38,14 +71,16 @@ def outputs(model):
 
 @on_the_cpu
 @pytest.mark.parametrize("name", SMALL_MODELS)
-@pytest.mark.parametrize("uses_queue", [True, False])
-def test_every_cache_size_gives_the_same_bits_with_reads_delayed_at_random(name, uses_queue, monkeypatch):
-    monkeypatch.setattr(Reader, "uses_queue", uses_queue)
-    monkeypatch.setattr(QueuedRead, "done", lambda read: delays.random() < 0.5 and read.native.done())
-    delays, read = random.Random(0), Reader.read
+def test_every_cache_size_gives_the_same_bits_with_reads_delayed_and_short_at_random(name, disk):
     with firewing.load(FIXTURES / name) as model:
         logits, tokens = outputs(model)
-    monkeypatch.setattr(Reader, "read", lambda *given: (time.sleep(delays.random() ** 4 / 500), read(*given)))
+    chance, preadv = random.Random(0), disk[0]
+
+    def unsteady(descriptor, buffers, offset):
+        time.sleep(chance.random() ** 4 / 1000)
+        return preadv(descriptor, [buffers[0][: PAGE * chance.randint(1, 4)]], offset)
+
+    disk[0] = unsteady
     for slots in (2, 3, 7, 13, 1000):
         with with_slots(FIXTURES / name, slots) as model:
             streamed = outputs(model)
@@ -54,20 +89,29 @@ def test_every_cache_size_gives_the_same_bits_with_reads_delayed_at_random(name,
 
 
 @given(slots=st.integers(2, 24), seed=st.integers(0, 2**32))
-def test_the_cache_hands_out_each_expert_once_with_its_own_bytes(slots, seed):
+def test_both_loaders_hand_out_each_expert_once_with_its_own_bytes_and_keep_the_same(slots, seed):
     store, rng = read_blueprint(FIXTURES / "granite-small").expert_store(), np.random.default_rng(seed)
-    cache, data = ExpertCache(store, Reader()), (FIXTURES / "granite-small/model.safetensors").read_bytes()
-    cache.resize(slots)
+    caches, data = (
+        [ExpertCache(store, Reader()) for _ in range(2)],
+        (FIXTURES / "granite-small/model.safetensors").read_bytes(),
+    )
+    caches[1].use(ThreadLoader(store, caches[1].reader), None)
     for visit in range(9):
-        layer, seen = visit % 3, []
+        layer = visit % 3
         indices, guess = (rng.random((rng.integers(1, 4), 8)).argsort()[:, :3] for _ in range(2))
-        for wave in cache.visit(layer, indices, guess if layer < 2 else None):
-            seen += wave
-            for number, expert in wave.items():
-                _, offset, size = store.record(layer, number).stored[2].parts[0]
-                assert np.array(expert.down.buffer)[expert.down.offsets[0] :][:size].tobytes() == data[offset:][:size]
-        assert sorted(seen) == np.unique(indices).tolist() and cache.slot_count <= slots
-    cache.reader.close()
+        for cache in caches:
+            cache.resize(slots)
+            cache.begin(layer, indices)
+            cache.expect((layer + 1) % 3, guess)
+            seen = []
+            for wave in cache.waves(layer):
+                seen += wave
+                for number, (_, _, down) in wave.items():
+                    _, offset, size = store.record(layer, number).stored[2].parts[0]
+                    assert np.array(down.buffer)[down.offsets[0] :][:size].tobytes() == data[offset:][:size]
+            assert sorted(seen) == np.unique(indices).tolist() and cache.slot_count <= slots
+        assert np.array_equal(caches[0].held, caches[1].held) and caches[0].counts == caches[1].counts
+    [cache.reader.close() for cache in caches]
 
 
 def test_prefill_reads_each_expert_once_even_through_two_slots():
@@ -102,10 +146,9 @@ def test_a_file_system_that_refuses_direct_reads(monkeypatch):
 
 @on_the_cpu
 @pytest.mark.parametrize("good_reads", [0, 5, 23, 90, 200])
-def test_a_failed_read_is_named_and_leaves_no_half_filled_slot(good_reads, monkeypatch):
-    monkeypatch.setattr(Reader, "uses_queue", False)
+def test_a_failed_read_is_named_and_leaves_no_half_filled_slot(good_reads, disk):
     with with_slots(FIXTURES / "granite-small", 12) as model:
-        expected, counter, preadv = outputs(model), iter(range(10**9)), os.preadv
+        expected, counter, preadv = outputs(model), iter(range(10**9)), disk[0]
 
         def failing(descriptor, buffers, offset):
             if next(counter) < good_reads:
@@ -113,11 +156,37 @@ def test_a_failed_read_is_named_and_leaves_no_half_filled_slot(good_reads, monke
             buffers[0][:] = b"\x7f" * len(buffers[0])
             raise OSError(errno.EIO, "Input/output error")
 
-        with monkeypatch.context() as patch, pytest.raises(firewing.ReadError, match=r"safetensors at offset \d"):
-            patch.setattr(os, "preadv", failing)
+        disk[0] = failing
+        with pytest.raises(firewing.ReadError, match=r"safetensors at offset \d.*Input/output error"):
             model.generate(IDS[:5], max_tokens=200, temperature=1, seed=0, ignore_eos=True)
+        disk[0] = preadv
         again = outputs(model)
     assert np.array_equal(again[0], expected[0]) and again[1] == expected[1]
+
+
+@on_the_cpu
+def test_ctrl_c_ends_a_layer_that_waits_for_the_disk(disk):
+    with with_slots(FIXTURES / "granite-small", 5) as model:
+        expected, preadv, heard, in_time = model.logits(IDS), disk[0], threading.Event(), []
+
+        def interrupt(*_):
+            heard.set()
+            raise KeyboardInterrupt
+
+        def stuck(*given):
+            if alone.acquire(blocking=False):
+                time.sleep(0.05)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            in_time.append(heard.wait(20))
+            return preadv(*given)
+
+        disk[0], alone, before = stuck, threading.Lock(), signal.signal(signal.SIGINT, interrupt)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                model.logits(IDS)
+        finally:
+            signal.signal(signal.SIGINT, before)
+        assert in_time and all(in_time) and np.array_equal(model.logits(IDS), expected)
 
 
 def test_a_file_cut_short_after_loading(copy_of):
@@ -148,13 +217,26 @@ def test_granite_keeps_its_budget_through_a_long_prompt(granite, tmp_path):
     assert reply["stats"]["bytes_read"] < 1.5 * 2.42e9  # one pass over the experts, and one token
 
 
-def test_guesses_wait_for_the_reads_that_are_needed():
-    store, events = read_blueprint(FIXTURES / "granite-small").expert_store(), []
-    cache = ExpertCache(store, Reader())
+def test_a_right_guess_is_not_read_again(disk):
+    store = read_blueprint(FIXTURES / "granite-small").expert_store()
+    cache, offsets, preadv = ExpertCache(store, Reader()), [], disk[0]
+    disk[0] = lambda descriptor, buffers, offset: offsets.append(offset) or preadv(descriptor, buffers, offset)
     cache.resize(20)
-    start, hold = cache._start, cache._hold
-    cache._start = lambda layer, *rest: events.append(f"start {layer}") or start(layer, *rest)
-    cache._hold = lambda *given: events.append("arrived") or hold(*given)
-    list(cache.visit(0, np.array([[0, 1, 2]]), upcoming=np.array([[3, 4, 5]])))
+    cache.begin(0, np.array([[0]]))
+    list(cache.waves(0))
+    offsets.clear()
+    cache.expect(1, np.array([[5]]))
+    deadline, runs = time.monotonic() + 20, len(store.record(1, 5).runs)
+    while len(offsets) < runs and time.monotonic() < deadline:
+        time.sleep(0.001)
+    disk[0] = lambda *given: offsets.append("again") or preadv(*given)
+    cache.begin(1, np.array([[5]]))
+    assert [list(wave) for wave in cache.waves(1)] == [[5]] and len(offsets) == runs and "again" not in offsets
     cache.reader.close()
-    assert events[:5] == ["start 0"] * 3 + ["arrived"] * 2 and events.count("start 1") == 3
+
+
+@pytest.mark.parametrize("format, native", [("lossless", True), ("q4", True), ("zstd", False)])
+def test_only_a_compressed_pack_needs_python_for_its_misses(format, native, tmp_path):
+    pack(FIXTURES / "granite-small", tmp_path / "pack", format)
+    loader, _ = make_loader(read_blueprint(tmp_path / "pack").expert_store(), Reader())
+    assert isinstance(loader, ThreadLoader) != native

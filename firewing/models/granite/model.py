@@ -17,6 +17,7 @@ from ..parts import Experts, Linear, Norm, need, project
 from ..rotary import Rotary, rope_settings
 from ..state import LayerState, PositionRows, Rows
 from ...ops.attention import span_attention
+from ...ops.fusing import fused
 from ...ops.mixture import route
 from ...ops.rowwise import add_scaled, rope
 
@@ -56,13 +57,16 @@ class GraniteAttention(nn.Module):
         self.q_proj, self.o_proj = Linear(c.hidden_size, queries), Linear(queries, c.hidden_size)
         self.k_proj, self.v_proj = Linear(c.hidden_size, keys), Linear(c.hidden_size, keys)
 
+    @fused
+    def heads(self, x: mx.array, cos: mx.array, sin: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+        q, k, v = [it.reshape(len(x), -1, self.head_width) for it in project(x, self.q_proj, self.k_proj, self.v_proj)]
+        return rope(q, cos, sin), rope(k, cos, sin), v
+
     def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array:
-        shape = len(x), -1, self.head_width
-        q, k, v = [each.reshape(shape) for each in project(x, self.q_proj, self.k_proj, self.v_proj)]
-        keys = state["keys"].write(rows.first, rope(k, rows.cos, rows.sin), rows.capacity)
+        q, k, v = self.heads(x, rows.cos, rows.sin)
+        keys = state["keys"].write(rows.first, k, rows.capacity)
         values = state["values"].write(rows.first, v, rows.capacity)
-        attended = span_attention(rope(q, rows.cos, rows.sin), keys, values, rows.spans, self.scale)
-        return self.o_proj(attended.reshape(len(x), -1))
+        return self.o_proj(span_attention(q, keys, values, rows.spans, self.scale).reshape(len(x), -1))
 
 # %% ../../../nbs/models/granite/model.ipynb #d9061f70
 class GraniteMoE(nn.Module):
@@ -93,13 +97,17 @@ class GraniteLayer(Layer):
         }
 
     def attend(self, stream: mx.array, rows: Rows, state: LayerState) -> BeforeExperts:
-        attended = self.self_attn(self.input_layernorm(stream), rows, state)
+        return self._attended(stream, self.self_attn(self.input_layernorm(stream), rows, state))
+
+    @fused
+    def _attended(self, stream: mx.array, attended: mx.array) -> BeforeExperts:
         stream = add_scaled(stream, attended, self.config.residual_multiplier)
         return BeforeExperts(stream, self.post_attention_layernorm(stream))
 
     def router_logits(self, x: mx.array) -> mx.array:
         return self.block_sparse_moe.router(x)
 
+    @fused
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return route(self.router_logits(x), self.config.num_experts_per_tok)
 

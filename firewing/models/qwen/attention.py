@@ -13,6 +13,7 @@ from .config import QwenConfig
 from ..spill import Overflow, SpillingRows, spilled_attention
 from ..state import LayerState, PositionRows, Rows, Window
 from ...ops.attention import listed_attention, select_keys, span_attention
+from ...ops.fusing import fused
 from ...ops.mixture import middle_mean
 from ...ops.rowwise import activate, rope
 
@@ -70,12 +71,20 @@ class SparseAttention(nn.Module):
         }
         return {**pair, "blocks": PositionRows(1, c.indexer_head_dim), "unfinished": unfinished}
 
-    def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array:
+    @fused
+    def _heads(self, x: mx.array, cos: mx.array, sin: mx.array) -> tuple[mx.array, ...]:
         width = self.config.head_dim
         q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
         q, gate = mx.split(q.reshape(len(x), -1, 2 * width), 2, axis=-1)
         k, v = k.reshape(len(x), -1, width), v.reshape(len(x), -1, width)
-        q, k = rope(self.q_norm(q), rows.cos, rows.sin), rope(self.k_norm(k), rows.cos, rows.sin)
+        return rope(self.q_norm(q), cos, sin), rope(self.k_norm(k), cos, sin), v, gate
+
+    @fused
+    def _output(self, attended: mx.array, gate: mx.array) -> mx.array:
+        return self.o_proj(activate(gate, "sigmoid", times=attended).reshape(len(gate), -1))
+
+    def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array:
+        (q, k, v, gate), width = self._heads(x, rows.cos, rows.sin), self.config.head_dim
         keys = state["keys"].write(rows.first, k, rows.capacity)
         values = state["values"].write(rows.first, v, rows.capacity)
         if (listed := self.indexer(x, rows, state)) is None:
@@ -84,4 +93,4 @@ class SparseAttention(nn.Module):
             attended = spilled_attention(q, state["keys"], state["values"], np.array(listed), width**-0.5)
         else:
             attended = listed_attention(q, keys, values, listed, width**-0.5)
-        return self.o_proj(activate(gate, "sigmoid", times=attended).reshape(len(x), -1))
+        return self._output(attended, gate)

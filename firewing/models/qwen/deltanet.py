@@ -10,6 +10,7 @@ import mlx.nn as nn
 from ..parts import Convolution, Linear, Norm, need, project
 from .config import QwenConfig
 from ..state import LayerState, Recurrence, Rows
+from ...ops.fusing import fused
 from ...ops.rowwise import activate, l2_norm
 
 # %% ../../../nbs/models/qwen/deltanet.ipynb #9ca6b04a
@@ -33,14 +34,20 @@ class DeltaNet(nn.Module):
         return {"inputs": self.conv1d.new_window(), "matrices": matrices}
 
     def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array:
-        c = self.config
         qkv, a, b, z = project(x, self.in_proj_qkv, self.in_proj_a, self.in_proj_b, self.in_proj_z)
-        mixed = self.conv1d(qkv, state["inputs"], rows.tentative)
+        inputs = self._rule_inputs(self.conv1d(qkv, state["inputs"], rows.tentative), a, b)
+        return self._output(state["matrices"].run(*inputs, tentative=rows.tentative), z)
+
+    @fused
+    def _rule_inputs(self, mixed: mx.array, a: mx.array, b: mx.array) -> tuple[mx.array, ...]:
+        """q, k, v, decay and beta."""
+        c = self.config
         q, k, v = mx.split(mixed, [self.key_size, 2 * self.key_size], axis=1)
-        q, k = (l2_norm(each.reshape(len(x), -1, c.linear_key_head_dim), 1e-6) for each in (q, k))
-        q, v = q * c.linear_key_head_dim**-0.5, v.reshape(len(x), -1, c.linear_value_head_dim)
+        q, k = (l2_norm(each.reshape(len(a), -1, c.linear_key_head_dim), 1e-6) for each in (q, k))
+        q, v = q * c.linear_key_head_dim**-0.5, v.reshape(len(a), -1, c.linear_value_head_dim)
         step = activate(a + self.dt_bias, "softplus")
-        decay, beta = activate(step * activate(self.A_log, "exp") * -1.0, "exp"), activate(b, "sigmoid")
-        answers = state["matrices"].run(q, k, v, decay, beta, tentative=rows.tentative)
-        normed = self.norm(answers).reshape(len(x), -1)
-        return self.out_proj(activate(z, c.output_gate_type, times=normed))
+        return q, k, v, activate(step * activate(self.A_log, "exp") * -1.0, "exp"), activate(b, "sigmoid")
+
+    @fused
+    def _output(self, answers: mx.array, z: mx.array) -> mx.array:
+        return self.out_proj(activate(z, self.config.output_gate_type, times=self.norm(answers).reshape(len(z), -1)))

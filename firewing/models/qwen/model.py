@@ -5,6 +5,7 @@ __all__ = ['StreamReader', 'StreamGate', 'written', 'QwenMoE', 'QwenLayer', 'Qwe
 
 # %% ../../../nbs/models/qwen/model.ipynb #f8dd43a4
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -20,6 +21,7 @@ from .ngram import NgramLayer
 from ..rotary import Rotary, rope_settings
 from ..spill import Overflow, gathered_rows
 from ..state import LayerState, Rows
+from ...ops.fusing import fused
 from ...ops.mixture import middle_mean, route
 from ...ops.rowwise import activate
 
@@ -48,6 +50,7 @@ class StreamGate(StreamReader):
         super().__init__(c)
         self.block_inject_weight = Linear(c.hc_count * c.hidden_size, c.hc_count)
 
+    @fused
     def open(self, streams: mx.array) -> BeforeExperts:
         """A block's input, and the strengths with which its result will be written."""
         normed = self.hc_norm(streams)
@@ -71,9 +74,11 @@ class QwenMoE(nn.Module):
         self.shared_expert = MLP(c.hidden_size, c.shared_expert_intermediate_size)
         self.shared_expert_gate = Linear(c.hidden_size, 1, "router")
 
+    @fused
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return route(self.gate(x), self.top, self.normalize)
 
+    @fused
     def shared(self, x: mx.array) -> mx.array:
         return activate(self.shared_expert_gate(x), "sigmoid") * self.shared_expert(x)
 
@@ -105,7 +110,11 @@ class QwenLayer(Layer):
         if "ple" in self:
             stream = stream + self.ple(stream, rows, state)
         opened = self.attn_hyper_connection.open(stream)
-        return self.mlp_hyper_connection.open(written(opened, self.mixer(opened.x, rows, state)))
+        return self._reopened(self.mixer(opened.x, rows, state), *opened)
+
+    @fused
+    def _reopened(self, mixed: mx.array, *opened: mx.array) -> BeforeExperts:
+        return self.mlp_hyper_connection.open(written(BeforeExperts(*opened), mixed))
 
     def router_logits(self, x: mx.array) -> mx.array:
         return self.mlp.gate(x)
@@ -117,8 +126,8 @@ class QwenLayer(Layer):
         return written(before, routed + self.mlp.shared(before.x))
 
     def second_half(self, before: BeforeExperts, upcoming: Callable[[], mx.array] | None = None) -> mx.array:
-        shared = self.mlp.shared(before.x)
-        return written(before, self.experts(before.x, *self.route(before.x), upcoming, shared) + shared)
+        shared = partial(self.mlp.shared, before.x)
+        return written(before, self.experts(before.x, *self.route(before.x), upcoming, shared))
 
 # %% ../../../nbs/models/qwen/model.ipynb #971cb157
 def _footprint(c: QwenConfig) -> WorkingBytes:

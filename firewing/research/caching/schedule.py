@@ -21,7 +21,7 @@ from ...loading.ledger import PassDemand
 from ...models.parts import Experts
 from .simulator import Foreknown, Uses
 from .traces import Trace, TraceError, intercepted
-from ...storage.policy import FadingCounts, LookAheadTrust, NewPolicy
+from ...storage.policy import FadingCounts, NewPolicy
 from ...storage.reader import Slot
 
 # %% ../../../nbs/research/caching/schedule.ipynb #9f8f997b
@@ -39,7 +39,7 @@ def following(engine: Engine, policy: NewPolicy, slots: int) -> Iterator[None]:
     try:
         cache.follow(policy)
         cache.resize(0)
-        cache.ahead.trust, engine.slot_limit = LookAheadTrust(cache.store.top), slots
+        engine.slot_limit = slots
         yield
     finally:
         cache.keepers, engine.slot_limit = keepers, limit
@@ -99,7 +99,7 @@ def seconds_per_read(engine: Engine, uses: Uses, count: int) -> float:
         slot, reads = lanes.popleft()
         for read in reads:
             read.result()
-        lanes.append((slot, [] if key is None else store.record(*divmod(key, uses.experts)).fill(reader, slot)))
+        lanes.append((slot, [] if key is None else store.record(*divmod(key, uses.experts)).fill(reader, slot.bytes)))
     return (time.perf_counter() - start) / len(keys)
 
 

@@ -104,7 +104,8 @@ def intercepted(engine: Engine, call: Callable[..., mx.array]) -> Iterator[None]
         return parent[int(name)] if name.isdigit() else getattr(parent, name)
 
     def diverted(layer: int, experts: Any, *arguments: Any) -> mx.array:
-        return call(layer, experts, *arguments[:4])
+        mixed = call(layer, experts, *arguments[:4])
+        return mixed + arguments[4]() if arguments[4:] else mixed
 
     owners = [reduce(child, path.split(".")[:-1], engine.network) for path in engine.blueprint.expert_paths]
     originals = [owner.experts for owner in owners]

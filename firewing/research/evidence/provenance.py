@@ -72,6 +72,6 @@ def describe_model(folder: Path) -> dict[str, Any]:
     if lock:
         model |= {"revision": revision or lock.revision, "lock": lock.digest}
     if (folder / "config.json").is_file() and (kind := twin_kind(read_object(folder / "config.json"))):
-        name = str(model["name"])
-        model |= {"name": name if "twin" in name else f"{name}-twin", "twin": f"{kind}, with made-up weights"}
+        name, weights = str(model["name"]), "repeated" if kind == "wide" else "made-up"
+        model |= {"name": name if "twin" in name else f"{name}-twin", "twin": f"{kind}, with {weights} weights"}
     return model

@@ -49,7 +49,7 @@ class Weights:
 
     def _read_expert(self, path: str, number: int) -> list[Matrix]:
         record = self.blueprint.places[path](number)
-        for read in record.fill(self.cache.reader, slot := Slot(record.room)):
+        for read in record.fill(self.cache.reader, (slot := Slot(record.room)).bytes):
             read.result()
         return record.matrices(slot)
 

@@ -54,7 +54,8 @@ def values_of(matrix: Matrix) -> np.ndarray:
 
 def each_expert(engine: Engine, layer: int, numbers: np.ndarray) -> Iterator[tuple[int, Weights]]:
     """The weights of these experts, one at a time and in any order."""
-    for wave in engine.cache.visit(layer, np.unique(numbers)[None]):
+    engine.cache.begin(layer, np.unique(numbers)[None])
+    for wave in engine.cache.waves(layer):
         for number, expert in wave.items():
             yield number, [values_of(matrix) for matrix in expert]
 

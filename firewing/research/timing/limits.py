@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import asdict
-from threading import get_ident
 from typing import Any
 from unittest.mock import patch
 
@@ -22,42 +21,31 @@ from ...models import decoder
 from ...ops.backend import cpu_kernels
 from ..caching.locality import lru_hits
 from .runs import prompt_of_length
-from ...storage import records
-from ...storage.reader import QueuedRead
+from .timeline import between, covered, take_events
+from ...storage.reader import Reader
 
 # %% ../../../nbs/research/timing/limits.ipynb #27712095
 @contextmanager
-def clocks(checksums: bool = False) -> Iterator[Callable[[], np.ndarray]]:
-    """A function that reads the seconds in all, in kernels, waiting for reads and, if asked, in checksums.
-
-    Its second row is the same within layers.
-    """
-    spent, in_layers, run_layer, own = [0.0, 0.0], [0.0] * 4, decoder.run_layer, get_ident()
+def clocks(reader: Reader) -> Iterator[Callable[[], np.ndarray]]:
+    """A function that reads the seconds in all, in kernels and waiting for reads. Its second row is within layers."""
+    waited, in_layers, run_layer, result = [0.0], [0.0] * 3, decoder.run_layer, Future.result
     kernel_seconds = cpu_kernels().kernel_seconds if cpu_kernels() else float
 
     def read() -> tuple[float, ...]:
-        return time.perf_counter(), kernel_seconds(), *spent
+        return time.perf_counter(), kernel_seconds(), waited[0] + (reader.native.seconds_waited if reader.native else 0)
 
-    def timed(work: Callable[..., Any], clock: int) -> Callable[..., Any]:
-        def timed_work(*arguments: Any) -> Any:
-            start, value = time.perf_counter(), work(*arguments)
-            spent[clock] += (time.perf_counter() - start) * (get_ident() == own)
-            return value
-
-        return timed_work
+    def timed_result(future: Future[Any]) -> Any:
+        start, value = time.perf_counter(), result(future)
+        waited[0] += time.perf_counter() - start
+        return value
 
     def timed_layer(*arguments: Any) -> None:
         before = read()
         run_layer(*arguments)
         in_layers[:] = [total + now - then for total, now, then in zip(in_layers, read(), before, strict=True)]
 
-    with (
-        patch.object(Future, "result", timed(Future.result, 0)),
-        patch.object(QueuedRead, "exception", timed(QueuedRead.exception, 0)),
-        patch.object(records, "checksum", timed(records.checksum, 1)),
-        patch.object(decoder, "run_layer", timed_layer),
-    ):
-        yield lambda: np.array([read(), in_layers])[:, : 3 + checksums]
+    with patch.object(Future, "result", timed_result), patch.object(decoder, "run_layer", timed_layer):
+        yield lambda: np.array([read(), in_layers])
 
 
 def lru_misses(routes: np.ndarray, slots: int, warming: int) -> int:
@@ -75,16 +63,18 @@ def timed_tokens(
     **options: Any,
 ) -> Iterator[dict[str, Any]]:
     """For each prompt, or length of one, what a decoded token takes. `share` limits the slots of a layer."""
-    with Model(unloaded, budget) as model, clocks(checksums=True) as read:
+    with Model(unloaded, budget) as model, clocks(reader := runtime_of(model).engine.cache.reader) as read:
         store, routes = (engine := runtime_of(model).engine).cache.store, defaultdict[int, list[np.ndarray]](list)
         engine.slot_limit = share * store.layers if share else engine.slot_limit
         options = {"max_tokens": tokens + 1, "temperature": 0, "ignore_eos": True, "draft": "none", **options}
         for prompt in prompts:
             routes.clear()
             prompt = prompt_of_length(unloaded.prompter, prompt, run=prompt) if isinstance(prompt, int) else prompt
+            take_events(reader, more=True)
             with engine.cache.watching(lambda layer, indices: routes[layer].append(indices)):
                 times, pieces = zip(*((read(), piece) for piece in model.stream(prompt, **options)), strict=True)
-            (whole, kernels, waiting, checking), layers = ((times[-1] - times[0]) / tokens).tolist()
+            (whole, kernels, waiting), layers = ((times[-1] - times[0]) / tokens).tolist()
+            events = between(take_events(reader), times[0][0, 0], times[-1][0, 0])
             (slots, odd), reply = divmod(engine.cache.capacity, store.layers), pieces[-1].reply
             shares = {layer: slots + (layer < odd) for layer in routes}
             warming = len(reply.prompt_ids) - reply.stats.cached_prompt_tokens
@@ -99,7 +89,8 @@ def timed_tokens(
                 "seconds": {
                     "kernels": kernels,
                     "waiting for the disk": waiting,
-                    "checksums": checking,
-                    "Python and graph": whole - kernels - waiting - checking,
+                    "Python and graph": whole - kernels - waiting,
                 },
+                "disk_busy": covered(events, "demand", "guess") / tokens / whole,
+                "checksum_seconds": covered(events, "checksum") / tokens,
             }

@@ -1,0 +1,52 @@
+// A layer's experts in one call: each is multiplied as it lands, and the results are added in the router's order.
+#pragma once
+
+#include <array>
+
+#include "../reader/python.h"
+#include "call.h"
+#include "weights.h"
+
+namespace firewing {
+
+// Where the matrices of each expert lie in its slot. Python writes it as a table of int32 [layers * experts, 3, 4].
+struct Places {
+  struct Place { int32_t form, offsets[3]; };
+  std::vector<Matrix> forms;
+  std::vector<std::array<Place, 3>> experts;
+
+  Expert expert(Index key, const uint8_t* memory, Index bytes) const {
+    const auto matrix = [&](const Place& it) { return placed(forms.at(it.form), memory, bytes, std::span<const int32_t>(it.offsets)); };
+    const auto& [gate, up, down] = experts.at(key);
+    return {matrix(gate), matrix(up), matrix(down)};
+  }
+};
+
+// For the visit that the loader has begun with `chosen` [rows, top].
+inline void mix_streamed(const Kernels& kernels, Loader& loader, const Places& places, const float* x, const int32_t* chosen,
+                         const float* weights, Index rows, Index top, Index width, Activation gate, float* results, float* out) {
+  std::vector<std::vector<int32_t>> pairs_of(loader.experts);
+  for (Index pair = 0; pair < rows * top; ++pair) pairs_of.at(chosen[pair]).push_back(pair);
+  std::vector<const float*> terms(rows * top);
+  Index done = 0;
+  for (auto heeded = Clock::now(); loader.remaining(); loader.recycle()) {
+    std::vector<Expert> experts;
+    std::vector<int32_t> sources, numbers;
+    for (const Landed& landed : loader.next_wave(heed_signals)) {
+      for (int32_t pair : pairs_of[landed.expert]) {
+        terms[pair] = results + (done + sources.size()) * width;
+        sources.push_back(pair / top), numbers.push_back(experts.size());
+      }
+      experts.push_back(places.expert(Index(loader.layer()) * loader.experts + landed.expert, landed.memory, loader.slot_bytes + Loader::kSlack));
+      require(fits(experts.back(), experts[0].gate.rows, width), "the input does not match the experts");
+    }
+    require(!experts.empty(), "the cache has no slot");
+    timed([&] { kernels.expert_mlp(x, experts, sources.data(), numbers.data(), sources.size(), gate, results + done * width); });
+    done += sources.size();
+    if (Clock::now() - heeded > std::chrono::milliseconds(20)) heed_signals(), heeded = Clock::now();
+  }
+  require(done == rows * top, "the visit is for other experts");
+  timed([&] { kernels.mix(terms.data(), weights, rows, top, width, out); });
+}
+
+}  // namespace firewing

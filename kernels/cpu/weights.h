@@ -1,0 +1,52 @@
+// Finding a matrix's parts in memory. Every size is checked here, because the kernels trust them.
+#pragma once
+
+#include <cstring>
+#include <span>
+#include <stdexcept>
+
+#include "kernels.h"
+
+namespace firewing {
+
+inline void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+// `m` has a shape and a form, and is given the addresses of its parts.
+template <class Offset>
+Matrix placed(Matrix m, const uint8_t* memory, Index size, std::span<const Offset> offsets) {
+  const Index rows = m.rows, cols = m.cols, group = m.group, bits = m.bits, scale_bytes = m.scale_format == Format::f32 ? 4 : 2;
+  require(rows > 0 && cols > 0 && rows <= INT32_MAX && cols < (1 << 24), "a matrix has an impossible shape");
+  const auto part = [&](size_t i, Index bytes) {
+    require(i < offsets.size() && offsets[i] >= 0 && offsets[i] <= size - bytes - kSlackBytes, "a matrix runs past its buffer");
+    return memory + offsets[i];
+  };
+  if (m.format == Format::affine || m.format == Format::fp8)
+    require(group >= 32 && (group & (group - 1)) == 0 && m.scale_format <= Format::f16, "unsupported group size or scale type");
+  if (m.format == Format::affine) {
+    require(((bits >= 2 && bits <= 6) || bits == 8) && cols % group == 0, "unsupported bit width or row length");
+    m.data = part(0, rows * cols * bits / 8);
+    m.scales = part(1, rows * cols / group * scale_bytes);
+    m.biases = part(2, rows * cols / group * scale_bytes);
+  } else if (m.format == Format::fp8) {
+    m.data = part(0, rows * cols);
+    m.scales = part(1, ((rows + group - 1) / group) * ((cols + group - 1) / group) * scale_bytes);
+  } else if (m.format == Format::lossless) {
+    require(cols % kLosslessBlock == 0, "a lossless row is a whole number of blocks");
+    uint32_t exceptions;
+    std::memcpy(&exceptions, part(0, kLosslessHeaderBytes) + 16, 4);
+    m.exceptions = exceptions;
+    m.data = part(0, kLosslessHeaderBytes + rows * cols / kLosslessBlock * kLosslessBlockBytes + 5 * m.exceptions);
+  } else {
+    m.data = part(0, rows * cols * (m.format == Format::f32 ? 4 : 2));
+  }
+  return m;
+}
+
+inline bool fits(const Expert& it, Index hidden, Index width) {
+  const auto is = [](const Matrix& m, Index rows, Index cols) { return m.rows == rows && m.cols == cols; };
+  return is(it.gate, hidden, width) && is(it.up, hidden, width) && is(it.down, width, hidden);
+}
+
+}  // namespace firewing

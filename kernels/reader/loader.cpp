@@ -1,0 +1,163 @@
+#include "loader.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace firewing {
+namespace {
+
+// A wave's slots come free only when all of it has been multiplied, so a prompt's waves are kept short.
+constexpr int kWaveUses = 64;
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+}  // namespace
+
+Loader::Loader(std::shared_ptr<Reader> reader, int layers, int experts, std::vector<Run> runs, std::vector<int64_t> starts)
+    : layers(layers), experts(experts), reader_(std::move(reader)), runs_(std::move(runs)), starts_(std::move(starts)) {
+  require(layers > 0 && experts > 0 && starts_.size() == size_t(layers) * experts + 1, "each expert needs a record");
+  require(starts_[0] == 0 && std::is_sorted(starts_.begin(), starts_.end()) && starts_.back() == int64_t(runs_.size()),
+          "the records must share out the runs");
+  slot_bytes = reader_->reach(runs_);
+  held.resize(starts_.size() - 1), slot_of_.resize(held.size(), -1), uses_.resize(experts), stays_.resize(experts);
+}
+
+Loader::~Loader() { settle(); }
+
+int Loader::key_of(int layer, int expert) const {
+  require(0 <= layer && layer < layers && 0 <= expert && expert < experts, "there is no such expert");
+  return layer * experts + expert;
+}
+
+void Loader::add(int number, uint8_t* memory) {
+  require(number >= 0 && size_t(number) <= held.size(), "a slot's number is out of range");
+  slots_.resize(std::max<size_t>(slots_.size(), number + 1));
+  require(!slots_[number], "a slot has this number already");
+  slots_[number].reset(new Slot{number, memory, {}});
+  free_.push_back(number);
+}
+
+int Loader::take_free() {
+  if (free_.empty()) return -1;
+  const int number = free_.back();
+  free_.pop_back(), slots_[number].reset();
+  return number;
+}
+
+void Loader::release(int layer, int expert) {
+  const int key = key_of(layer, expert);
+  require(held[key], "the expert is not held");
+  free_.push_back(slot_of_[key]), slot_of_[key] = -1, held[key] = false;
+}
+
+void Loader::start(int key, bool urgent) {
+  Slot& slot = *slots_[free_.back()];
+  reader_->start(slot.transfer, std::span(runs_).subspan(starts_[key], starts_[key + 1] - starts_[key]), slot.memory, urgent);
+  slot_of_[key] = slot.number, free_.pop_back();
+}
+
+// The disk may still be writing to the slot, which is not free until it has stopped.
+void Loader::abandon(int key) {
+  reader_->cancel(transfer_of(key));
+  abandoned_.push_back(slot_of_[key]), slot_of_[key] = -1;
+}
+
+// Gives every free slot a read: demands first, which may also take the slots of guesses.
+void Loader::feed() {
+  for (; missing_.size() > free_.size() + abandoned_.size() && !guessed_.empty(); guessed_.pop_back())
+    abandon(guessed_.back()), expected_.push_front(guessed_.back());
+  std::erase_if(abandoned_, [&](int slot) { return slots_[slot]->transfer.over() && (free_.push_back(slot), true); });
+  for (; !missing_.empty() && !free_.empty(); missing_.pop_front())
+    start(missing_.front(), true), arriving_.push_back(missing_.front());
+  for (; missing_.empty() && !expected_.empty() && !free_.empty(); expected_.pop_front())
+    if (slot_of_[expected_.front()] < 0) start(expected_.front(), false), guessed_.push_back(expected_.front());
+}
+
+int Loader::begin(int layer, std::span<const int32_t> chosen, std::span<const double> scores, int share) {
+  if (reader_->forked()) throw std::runtime_error("a model that streams cannot be used after fork(); load it in the child");
+  require(int(scores.size()) == experts && share >= 0, "each expert needs a score");
+  for (int expert : chosen) key_of(layer, expert);
+  if (remaining()) settle();
+  recycle();
+  const int first = key_of(layer, 0);
+  layer_ = layer, uses_.assign(experts, 0), stays_.assign(experts, false), expected_.clear();
+  for (int expert : chosen) ++uses_[expert];
+
+  std::vector<int> candidates;
+  for (int expert = 0; expert < experts; ++expert)
+    if (held[first + expert] || uses_[expert]) candidates.push_back(expert);
+  std::stable_sort(candidates.begin(), candidates.end(), [&](int a, int b) { return scores[a] > scores[b]; });
+  for (int i = 0; i < std::min<int>(share, candidates.size()); ++i) stays_[candidates[i]] = true;
+
+  for (int key : guessed_) {
+    const bool right = key / experts == layer && uses_[key - first];
+    if (right) reader_->hurry(transfer_of(key)), arriving_.push_back(key);
+    else abandon(key);
+  }
+  guessed_.clear();
+  for (int expert = 0; expert < experts; ++expert) {
+    const int key = first + expert;
+    if (held[key] && uses_[expert]) ready_.push_back(key);
+    else if (held[key] && !stays_[expert]) release(layer, expert);
+    else if (uses_[expert] && slot_of_[key] < 0) missing_.push_back(key);
+  }
+  feed();
+  return ready_.size();
+}
+
+void Loader::expect(int layer, std::span<const int32_t> guesses) {
+  require(layer != layer_ || !remaining(), "this layer is being visited");
+  for (int expert : guesses) expected_.push_back(key_of(layer, expert));
+  feed();
+}
+
+std::vector<Landed> Loader::next_wave(const Pause& pause) {
+  const auto has_landed = [&](int key) { return transfer_of(key).over(); };
+  const auto has_stopped = [&](int slot) { return slots_[slot]->transfer.over(); };
+  for (;;) {
+    feed();
+    for (size_t i = 0; i < arriving_.size();) {
+      const int key = arriving_[i];
+      if (!has_landed(key) && ++i) continue;
+      if (const Failure& it = transfer_of(key).failure(); it.cause) throw Failure{it.cause, it.descriptor, it.offset, key, it.run};
+      held[key] = true, ready_.push_back(key), arriving_.erase(arriving_.begin() + i);
+    }
+    const bool wants_slot = !missing_.empty() || !expected_.empty();
+    if (!ready_.empty() || (arriving_.empty() && (missing_.empty() || abandoned_.empty()))) break;
+    reader_->wait([&] {
+      return std::any_of(arriving_.begin(), arriving_.end(), has_landed) ||
+             (wants_slot && std::any_of(abandoned_.begin(), abandoned_.end(), has_stopped));
+    }, pause);
+  }
+  // Those that will not stay go first, since each frees a slot.
+  std::stable_partition(ready_.begin(), ready_.end(), [&](int key) { return !stays_[key % experts]; });
+  std::vector<Landed> wave;
+  for (int uses = 0; wave.size() < ready_.size() && uses < kWaveUses; uses += uses_[wave.back().expert]) {
+    const int key = ready_[wave.size()];
+    wave.push_back({key % experts, slot_of_[key], slots_[slot_of_[key]]->memory});
+    if (!stays_[key % experts]) passing_.push_back(key);
+  }
+  ready_.erase(ready_.begin(), ready_.begin() + wave.size());
+  return wave;
+}
+
+void Loader::recycle() {
+  for (int key : passing_) release(key / experts, key % experts);
+  passing_.clear();
+  feed();
+}
+
+void Loader::settle() {
+  if (reader_->forked()) return;
+  for (const auto* keys : {&arriving_, &guessed_})
+    for (int key : *keys) abandon(key);
+  ready_.clear(), arriving_.clear(), guessed_.clear(), missing_.clear(), expected_.clear();
+  reader_->wait([&] {
+    return std::all_of(abandoned_.begin(), abandoned_.end(), [&](int slot) { return slots_[slot]->transfer.over(); });
+  });
+  recycle();
+}
+
+}  // namespace firewing

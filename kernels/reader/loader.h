@@ -1,0 +1,73 @@
+// Which expert is in which slot, and the reads that change that. One thread uses it, and the reader's do the reading.
+// nbs/storage/loaders.ipynb explains the steps of a visit, and has the same class in Python.
+#pragma once
+
+#include "reader.h"
+
+namespace firewing {
+
+// An expert that is ready to be multiplied.
+struct Landed {
+  int expert, slot;
+  const uint8_t* memory;
+};
+
+class Loader {
+ public:
+  // The record of key `layer * experts + expert` is runs [starts[key], starts[key + 1]).
+  Loader(std::shared_ptr<Reader> reader, int layers, int experts, std::vector<Run> runs, std::vector<int64_t> starts);
+  Loader(const Loader&) = delete;
+  ~Loader();
+
+  // A slot has `slot_bytes`, and `kSlack` more. The caller numbers it, and keeps its memory until `take_free` gives it back.
+  static constexpr int64_t kSlack = 64;
+  void add(int number, uint8_t* memory);
+  int take_free();  // or -1
+  int slot_of(int layer, int expert) const { return slot_of_[key_of(layer, expert)]; }
+  void release(int layer, int expert);
+
+  // Starts a visit. Of the experts that are held or chosen, the `share` with the best scores stay. Returns the hits.
+  int begin(int layer, std::span<const int32_t> chosen, std::span<const double> scores, int share);
+  // Reads these experts of a layer, likeliest first, whenever the disk and a slot have nothing better to do.
+  void expect(int layer, std::span<const int32_t> guesses);
+  // Waits for some of the chosen experts. There are none only if all have been given, or if `recycle` is due.
+  std::vector<Landed> next_wave(const Pause& pause = {});
+  // No one reads the waves so far any more.
+  void recycle();
+  // Comes to rest from any state: whatever is not held is free.
+  void settle();
+
+  int layer() const { return layer_; }
+  int remaining() const { return ready_.size() + arriving_.size() + missing_.size(); }
+  int free_slots() const { return free_.size(); }
+
+  const int layers, experts;
+  int64_t slot_bytes = 0;
+  std::vector<uint8_t> held;  // [layers, experts]
+
+ private:
+  struct Slot {
+    int number;
+    uint8_t* memory;
+    Transfer transfer;
+  };
+
+  int key_of(int layer, int expert) const;
+  Transfer& transfer_of(int key) { return slots_[slot_of_[key]]->transfer; }
+  void start(int key, bool urgent);
+  void abandon(int key);
+  void feed();
+
+  std::shared_ptr<Reader> reader_;
+  std::vector<Run> runs_;
+  std::vector<int64_t> starts_;
+  std::vector<std::unique_ptr<Slot>> slots_;
+  std::vector<int> slot_of_, free_, abandoned_;  // numbers of slots
+  std::vector<int> ready_, arriving_, passing_, guessed_;  // keys
+  std::deque<int> missing_, expected_;
+  std::vector<int> uses_;  // of each expert, in this visit
+  std::vector<uint8_t> stays_;
+  int layer_ = 0;
+};
+
+}  // namespace firewing
