@@ -61,10 +61,10 @@ class Experts(Protocol):
         x: mx.array,
         indices: mx.array,
         weights: mx.array,
-        upcoming: Callable[[], mx.array] | None = None,
+        upcoming: Callable[[mx.array], mx.array] | None = None,
         plus: Callable[[], mx.array] | None = None,
     ) -> mx.array:
-        """The weighted sum of each row's experts. `upcoming` guesses the next layer's indices, if asked.
+        """The weighted sum of each row's experts. `upcoming` gives the next layer's indices for any input.
 
         `plus` is added to the sum, and may be computed while the experts are fetched.
         """

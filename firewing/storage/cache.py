@@ -106,6 +106,7 @@ class ExpertCache(SlotPool):
     def __init__(self, store: ExpertStore, reader: Reader) -> None:
         super().__init__(store, reader)
         self.counts, self.reads_ahead, self.watchers = Counts(), True, list[Watcher]()
+        self.usual_inputs: dict[int, mx.array] = {}  # of each layer's router, for the look-ahead
 
     @contextmanager
     def watching(self, watcher: Watcher) -> Iterator[None]:

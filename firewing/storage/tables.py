@@ -90,6 +90,8 @@ class RowTable:
         self.encodings = [replace(piece.encoding, rows=0) for piece in pieces]
         most = max(sum(row_sizes(piece.encoding)) * getattr(piece, "block_rows", 1) for piece in pieces)
         self.landing = Slot(READS_AT_ONCE * (most + 8 + 2 * PAGE))
+        for part in (part for piece in pieces for part in piece.parts):
+            reader.descriptor(part.file)  # now, and not in the middle of some token
 
     def _matrix(self, ids: np.ndarray, encoding: Encoding) -> Matrix:
         numbers, sizes = np.searchsorted(self.starts, ids, side="right") - 1, row_sizes(encoding)

@@ -96,16 +96,14 @@ void Reader::advance(Transfer& it) {
   if (it.flying_ || it.run_ < it.runs_.size()) return;
   if (it.failure_.cause || std::none_of(it.runs_.begin(), it.runs_.end(), [](const Run& run) { return run.sealed || run.moved; }))
     it.stage_ = Transfer::Stage::over, threads_->ended.notify_all();
-  else if (it.urgent_ && !closed_)
-    it.stage_ = Transfer::Stage::checking, checks_.push_back(&it);
   else if (it.urgent_)
-    stop(it, {EBADF, it.runs_[0].descriptor, it.runs_[0].offset});
+    it.stage_ = Transfer::Stage::checking, checks_.push_back(&it);
   else
     it.stage_ = Transfer::Stage::landed;
 }
 
 bool Reader::has_work() const {
-  return !checks_.empty() || !demands_.empty() || (!guesses_.empty() && flying_ < settings.guess_depth);
+  return (waiters_ && !checks_.empty()) || !demands_.empty() || (!guesses_.empty() && flying_ < settings.guess_depth);
 }
 
 // Each thread that takes work wakes the next, so whoever starts many transfers pays for one waking.
@@ -115,9 +113,8 @@ void Reader::work() {
   ask_to_wake_promptly();
   for (Lock lock(mutex_);;) {
     threads_->work.wait(lock, [this] { return closed_ || has_work(); });
-    if (!checks_.empty()) check(*checks_.front(), lock);
-    else if (closed_) return;
-    else read_piece(lock);
+    if (closed_) return;
+    waiters_ && !checks_.empty() ? check(lock) : read_piece(lock);
   }
 }
 
@@ -156,8 +153,9 @@ Failure Reader::fetch(const Run& run, uint8_t* into, int64_t from, int64_t to) {
   return {};
 }
 
-void Reader::check(Transfer& it, Lock& lock) {
-  checks_.pop_front();
+void Reader::check(Lock& lock) {
+  Transfer& it = *checks_.front();
+  checks_.pop_front(), ++checking_;
   const bool more = has_work();
   lock.unlock();
   if (more) threads_->work.notify_one();
@@ -172,16 +170,23 @@ void Reader::check(Transfer& it, Lock& lock) {
   const double end = now();
   lock.lock();
   note(Event::check, start, end);
-  it.failure_ = failure, it.stage_ = Transfer::Stage::over;
+  it.failure_ = failure, it.stage_ = Transfer::Stage::over, --checking_;
   threads_->ended.notify_all();
 }
 
+// Checks run only during a wait, and the waiter joins in. Beside the kernels, each would take the core of a thread that
+// has a task in hand, and so hold up all the others.
 void Reader::wait(const std::function<bool()>& enough, const Pause& pause) {
   if (enough()) return;
   const double start = now();
   Lock lock(mutex_);
-  while (!threads_->ended.wait_for(lock, std::chrono::milliseconds(20), enough))
-    if (pause) lock.unlock(), pause(), lock.lock();
+  for (bool over = false; !over;) {
+    ++waiters_;
+    while (!checks_.empty() && !enough()) check(lock);
+    over = threads_->ended.wait_for(lock, std::chrono::milliseconds(20), [&] { return !checking_ && enough(); });
+    --waiters_;
+    if (!over && pause) lock.unlock(), pause(), lock.lock();
+  }
   const double end = now();
   seconds_waited = seconds_waited + (end - start);
   note(Event::wait, start, end);

@@ -78,7 +78,7 @@ class Reader {
   // The bytes of memory that these runs reach.
   int64_t reach(std::span<const Run> runs) const;
   void start(Transfer&, std::span<const Run> runs, uint8_t* memory, bool urgent);
-  // A guess has come true. It is checked only now, so a wrong one costs no checksum.
+  // A guess has come true. Only now will it be checked, so a wrong one costs no checksum.
   void hurry(Transfer&);
   // No more pieces are begun. It is over once those at the disk have ended.
   void cancel(Transfer&);
@@ -103,7 +103,7 @@ class Reader {
   void work();
   void read_piece(Lock&);
   Failure fetch(const Run&, uint8_t* into, int64_t from, int64_t to);
-  void check(Transfer&, Lock&);
+  void check(Lock&);
   void stop(Transfer&, Failure);
   void advance(Transfer&);
   void note(Event::Kind, double start, double end);
@@ -118,7 +118,7 @@ class Reader {
   std::unique_ptr<Threads> threads_ = std::make_unique<Threads>();
   std::deque<Transfer*> demands_, guesses_, checks_;
   std::vector<Event> events_;
-  int flying_ = 0;
+  int flying_ = 0, checking_ = 0, waiters_ = 0;
   bool closed_ = false, noting_ = false;
 };
 

@@ -189,12 +189,23 @@ def test_ctrl_c_ends_a_layer_that_waits_for_the_disk(disk):
         assert in_time and all(in_time) and np.array_equal(model.logits(IDS), expected)
 
 
-def test_a_file_cut_short_after_loading(copy_of):
-    folder = copy_of("granite-small")
-    with with_slots(folder, 2) as model:
-        os.truncate(folder / "model.safetensors", 50_000)
+def test_a_file_cut_short_in_the_middle_of_a_request(copy_of, disk):
+    file = copy_of("granite-small") / "model.safetensors"
+    with (
+        with_slots(file.parent, 2) as model,
+        runtime_of(model).engine.cache.watching(lambda *_: os.truncate(file, 50_000)),
+        pytest.raises(firewing.ReadError, match="model.safetensors .* changed after the model was loaded"),
+    ):
+        model.logits(IDS)
+
+
+def test_a_read_that_ends_early_names_its_file(disk):
+    with with_slots(FIXTURES / "granite-small", 2) as model:
+        expected, sound, disk[0] = model.logits(IDS), disk[0], lambda *_: 0
         with pytest.raises(firewing.ReadError, match="model.safetensors at offset .* cut short"):
             model.logits(IDS)
+        disk[0] = sound
+        assert np.array_equal(model.logits(IDS), expected)
 
 
 def test_granite_keeps_the_least_budget_that_it_names(granite):

@@ -110,7 +110,7 @@ class QwenLayer(Layer):
         if "ple" in self:
             stream = stream + self.ple(stream, rows, state)
         opened = self.attn_hyper_connection.open(stream)
-        return self._reopened(self.mixer(opened.x, rows, state), *opened)
+        return self._reopened(self.mixer(opened.x, rows, state), *opened)  # type: ignore[arg-type]
 
     @fused
     def _reopened(self, mixed: mx.array, *opened: mx.array) -> BeforeExperts:
@@ -125,7 +125,7 @@ class QwenLayer(Layer):
     def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
         return written(before, routed + self.mlp.shared(before.x))
 
-    def second_half(self, before: BeforeExperts, upcoming: Callable[[], mx.array] | None = None) -> mx.array:
+    def second_half(self, before: BeforeExperts, upcoming: Callable[[mx.array], mx.array] | None = None) -> mx.array:
         shared = partial(self.mlp.shared, before.x)
         return written(before, self.experts(before.x, *self.route(before.x), upcoming, shared))
 

@@ -70,7 +70,7 @@ def run_schedule(engine: Engine, trace: Trace, slots: int, policy: NewPolicy, of
 
     def call(layer: int, experts: Experts, x: mx.array, indices: mx.array, weights: mx.array, guess: Any) -> mx.array:
         routes = trace.routes[len(followed) // uses.layers].astype(np.int32)
-        truth: Callable[[], mx.array] | None = guess and (lambda: mx.array(routes[layer + 1 : layer + 2]))
+        truth: Callable[..., mx.array] | None = guess and (lambda _: mx.array(routes[layer + 1 : layer + 2]))
         result = experts(x, indices, weights, truth if offline else guess)
         followed.append(len(set(indices.tolist()[0]) & set(routes[layer].tolist())) / routes.shape[1])  # type: ignore
         if len(followed) == uses.layers * min(4, len(uses.passes)) and np.mean(followed) < 0.8:
