@@ -125,7 +125,8 @@ struct AffineRows : StoredRows {
     const Bits codes = code_pairs(step) >> (odd ? kBits : 0);
     if constexpr (kLanes == 16 && kBits == 4)  // all 16 values of the group fit one register
       return Vec(pick(Bits(fma(to_float(lane_numbers()), scale, bias)), codes));
-    return fma(to_float(codes & ((1 << kBits) - 1)), scale, bias);
+    const bool alone = odd && kBits % 4 == 0;  // nothing lies above a widened pair
+    return fma(to_float(alone ? codes : codes & ((1 << kBits) - 1)), scale, bias);
   }
 };
 

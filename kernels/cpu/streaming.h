@@ -33,6 +33,7 @@ INLINE void store_totals(const Vec (&totals)[kInputs][kPadded], const Product& p
 inline Index gap_of(Index begin, Index end) { return (end - begin) / kStreamRows; }
 
 // A stream is told to `start` four rows that lie one gap apart, and then gives each `run` of them to use(row, step, even weights, odd weights).
+// The rows take turns at every step, since each row's sum must wait for its own last term.
 struct Bf16Stream {
   static constexpr Index kRunBytes = 2 * kRun;
   const uint8_t* data;
@@ -40,14 +41,10 @@ struct Bf16Stream {
   INLINE void start(Index) {}
 
   template <class Use>
-  static INLINE void row_run(const uint8_t* from, Index row, const Use& use) {
-    const Bf16Rows run(from, 0);
-    UNROLL for (Index step = 0; step < kRunSteps; ++step) use(row, step, run.at(0, step, false), run.at(0, step, true));
-  }
-
-  template <class Use>
-  INLINE void run(const uint8_t* from, Index stride, Index, const Use& use) {
-    UNROLL for (Index row = 0; row < kStreamRows; ++row) row_run(from + row * stride, row, use);
+  static INLINE void run(const uint8_t* from, Index stride, Index, const Use& use) {
+    const Bf16Rows rows(from, stride);
+    UNROLL for (Index step = 0; step < kRunSteps; ++step)
+      UNROLL for (Index row = 0; row < kStreamRows; ++row) use(row, step, rows.at(row, step, false), rows.at(row, step, true));
   }
 };
 
@@ -83,14 +80,11 @@ struct LosslessStream {
   INLINE void run(const uint8_t* from, Index stride, Index run, const Use& use) {
     if (__builtin_expect(is_mended[run], 0)) {
       is_mended[run] = 0;
-      UNROLL for (Index row = 0; row < kStreamRows; ++row) Bf16Stream::row_run(mended + run * kMendedBytes + row * 2 * kRun, row, use);
-      return;
+      return Bf16Stream::run(mended + run * kMendedBytes, 2 * kRun, run, use);
     }
-    UNROLL for (Index row = 0; row < kStreamRows; ++row) {
-      alignas(64) uint8_t words[2 * kRun];
-      expand_block(table, from + row * stride, words);
-      Bf16Stream::row_run(words, row, use);
-    }
+    alignas(64) uint8_t words[kMendedBytes];
+    UNROLL for (Index row = 0; row < kStreamRows; ++row) expand_block(table, from + row * stride, words + row * 2 * kRun);
+    Bf16Stream::run(words, 2 * kRun, run, use);
   }
 };
 
@@ -114,13 +108,12 @@ struct AffineStream {
   template <class Use>
   INLINE void run(const uint8_t* from, Index stride, Index run, const Use& use) {
     const Index group = run * kRunSteps >> rows.steps_per_group_log2;
-    UNROLL for (Index row = 0; row < kStreamRows; ++row) {
-      const Vec scale = splat(scales[row * apart + group]), bias = splat(biases[row * apart + group]);
-      UNROLL for (Index step = 0; step < kRunSteps; ++step) {
+    UNROLL for (Index step = 0; step < kRunSteps; ++step)
+      UNROLL for (Index row = 0; row < kStreamRows; ++row) {
+        const Vec scale = splat(scales[row * apart + group]), bias = splat(biases[row * apart + group]);
         const uint8_t* codes = from + row * stride + step * (kRunBytes / kRunSteps);
         use(row, step, rows.value(codes, false, scale, bias), rows.value(codes, true, scale, bias));
       }
-    }
   }
 };
 
