@@ -61,7 +61,7 @@ def _memory(ledger: Ledger, context: int, longest: int, rows: int, extra: int) -
         "fits": context <= longest,
     }
 
-# %% ../../nbs/planning/plan.ipynb #e53f3882
+# %% ../../nbs/planning/plan.ipynb #1b25b223
 PROMPT_OVERHEAD = 1.3
 
 
@@ -72,7 +72,8 @@ def _token_speed(
     load, hit_rate = load_of(blueprint, store, context), routing.hit_rate(store, memory["cache_slots"])
     prompt = prefill_seconds(load, rates, store, context, rows, streams=hit_rate < 1)
     token = likely = decode_seconds(load, rates, hit_rate, routing.recall, store.layers)
-    first = math.hypot(prompt[0], PROMPT_OVERHEAD * prompt[1])
+    filled = min(memory["cache_slots"] * store.slot_bytes, prompt[0] * rates.disk)
+    first = math.hypot(prompt[0], PROMPT_OVERHEAD * prompt[1]) + filled * rates.fresh_seconds
     if bound:
         token, first = least_decode_seconds(load, rates, hit_rate), max(prompt)
     return {

@@ -39,6 +39,7 @@ class MachineRates:
     flops: float  # with many rows
     operation_seconds: float = 0.0  # to build and run one small operation
     layer_seconds: float = 0.0  # Python in a layer that streams, for a machine whose operations cannot be timed
+    fresh_seconds: float = 0.0  # for each byte of a new slot, which the system must find and clear
 
 
 def _seconds(work: Callable[[], Any], repeats: int = 5) -> float:
@@ -49,11 +50,12 @@ def _seconds(work: Callable[[], Any], repeats: int = 5) -> float:
 SAMPLE_BYTES = 200_000_000
 
 
-def _read_sample(store: ExpertStore) -> tuple[float, list[Expert]]:
-    """The seconds that it takes to read some experts, and those experts."""
+def _read_sample(store: ExpertStore) -> tuple[float, float, list[Expert]]:
+    """The seconds that it takes to make some slots and to read experts into them, and those experts."""
     count = min(store.layers * store.experts, 512, max(store.top, SAMPLE_BYTES // store.slot_bytes))
-    layers, random = -(-count // store.experts), np.random.default_rng()
+    layers, random, start = -(-count // store.experts), np.random.default_rng(), timeit.default_timer()
     slots, landed = [Slot(store.slot_bytes) for _ in range(count)], list[tuple[int, int, int]]()
+    making = timeit.default_timer() - start
 
     def read() -> None:
         while landed:
@@ -72,7 +74,8 @@ def _read_sample(store: ExpertStore) -> tuple[float, list[Expert]]:
             seconds = _seconds(read, repeats=3)
         except reader.Failure as failure:
             raise explained(failure, store, reader) from None
-    return seconds, [Expert(*store.record(layer, expert).matrices(slots[slot])) for layer, expert, slot in landed]
+    experts = [Expert(*store.record(layer, expert).matrices(slots[slot])) for layer, expert, slot in landed]
+    return making, seconds, experts
 
 # %% ../../nbs/planning/rates.ipynb #50439376
 MANY_ROWS, CHAIN = 64, 16
@@ -80,7 +83,7 @@ MANY_ROWS, CHAIN = 64, 16
 
 def measure_rates(store: ExpertStore) -> MachineRates:
     """This machine's rates on some of a model's experts."""
-    reading, experts = _read_sample(store)
+    making, reading, experts = _read_sample(store)
     groups = [experts[first : first + store.top] for first in range(0, len(experts) - store.top + 1, store.top)]
     banks, shape = [Bank(group) for group in groups], groups[0][0].gate.encoding
     size, gain = len(banks) * store.top * store.slot_bytes, mx.ones(shape.cols)
@@ -97,9 +100,8 @@ def measure_rates(store: ExpertStore) -> MachineRates:
             mx.eval(x)
 
     flops = 2 * 3 * shape.rows * shape.cols * store.top * MANY_ROWS / through(banks[:1], MANY_ROWS)
-    return MachineRates(
-        len(experts) * store.slot_bytes / reading, size / through(banks, 1), flops, _seconds(chains) / (20 * CHAIN)
-    )
+    sample, operation = len(experts) * store.slot_bytes, _seconds(chains) / (20 * CHAIN)
+    return MachineRates(sample / reading, size / through(banks, 1), flops, operation, fresh_seconds=making / sample)
 
 # %% ../../nbs/planning/rates.ipynb #1ff444bc
 def measure_target_rates() -> MachineRates:

@@ -64,8 +64,8 @@ def load_of(blueprint: Blueprint, store: ExpertStore, context: int) -> TokenCost
     state = network.footprint.fixed_state + seen * network.footprint.token_state
     return TokenCost(blueprint.dense_bytes, store.layers * store.top * store.slot_bytes, state, flops, len(needs))
 
-# %% ../../nbs/planning/speed.ipynb #9a3a5427
-OPERATIONS_PER_WEIGHT, OPERATIONS_PER_VISIT, MOST_WASTE = 8, 250, 0.15
+# %% ../../nbs/planning/speed.ipynb #5efa5787
+OPERATIONS_PER_WEIGHT, OPERATIONS_PER_VISIT, MOST_WASTE = 3, 60, 0.1
 
 
 def decode_seconds(load: TokenCost, rates: MachineRates, hit_rate: float, recall: float, layers: int) -> float:
