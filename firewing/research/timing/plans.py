@@ -30,12 +30,13 @@ def run_command(*arguments: object) -> dict[str, Any]:
         raise FirewingError(f"`firewing {arguments[0]}` failed with status {result.returncode}. {reason}")
     return json.loads(result.stdout) | {"seconds": time.perf_counter() - start}
 
-# %% ../../../nbs/research/timing/plans.ipynb #fc87e2fc
+# %% ../../../nbs/research/timing/plans.ipynb #fddd22fe
 PREDICTED = ("decode_tokens_per_second", "prefill_tokens_per_second", "cache_hit_rate")
 
 
 def plan_and_run(folder: Path, budget: str, prompt: Sequence[int], tokens: int) -> dict[str, Any]:
     """One sample: what `plan` predicts, beside what `generate` then does."""
+    prompt_alone = run_command("plan", folder, "--memory", budget, "--context", len(prompt))["speed"]
     plan = run_command("plan", folder, "--memory", budget, "--context", len(prompt) + tokens)
     with TemporaryDirectory() as scratch:
         (ids := Path(scratch) / "ids.json").write_text(json.dumps(list(prompt)))
@@ -44,7 +45,6 @@ def plan_and_run(folder: Path, budget: str, prompt: Sequence[int], tokens: int) 
     sample = {"budget": budget, "cache_slots": plan["memory"]["cache_slots"], "ledger": plan["memory"]["ledger"]}
     sample |= {"predicted_peak_memory_bytes": plan["memory"]["peak_bytes"], "rates": plan["speed"]["rates"]}
     sample |= {f"predicted_{name}": plan["speed"][name] for name in PREDICTED}
-    prompt_alone = run_command("plan", folder, "--memory", budget, "--context", len(prompt))["speed"]
     sample |= {"predicted_prefill_tokens_per_second": prompt_alone["prefill_tokens_per_second"]} | reply["stats"]
     return sample | {"prompt_tokens": len(prompt), "token_ids": reply["token_ids"], "mode": reply["mode"]}
 

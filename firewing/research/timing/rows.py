@@ -92,7 +92,7 @@ def beyond_memory_row(record: Evidence) -> Row:
     row = {"free": record.settings["free"], "Firewing": figure(ours), "llama.cpp": figure(theirs)}
     return row | {"ratio": ratio(ours, theirs)}
 
-# %% ../../../nbs/research/timing/rows.ipynb #b3d0808b
+# %% ../../../nbs/research/timing/rows.ipynb #adff0433
 def bound_rows(record: Evidence) -> list[Row]:
     """Of a `limits` record."""
     rows = []
@@ -105,7 +105,7 @@ def bound_rows(record: Evidence) -> list[Row]:
         for name, some in (("", runs), ("first release's ", first))[: 1 + bool(first)]:
             row[f"{name}share of the bound"] = figure(map(mul, speeds_of(some), map(max, disk, memory)))
             row[f"{name}Python, ms a layer"] = figure(1000 * run["python_seconds_a_layer"] for run in some)
-        row["disk at work"] = figure(run["disk_busy"] for run in runs)
+        row["disk at work"] = figure(run["disk_busy"] for run in runs) if "disk_busy" in runs[0] else ""
         row["share of the cores' limit"] = figure(run["kernels"] * run["decode_tokens_per_second"] for run in runs)
         rows.append(row | ({"times the first release": ratio(speeds_of(runs), speeds_of(first))} if first else {}))
     return rows
