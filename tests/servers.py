@@ -66,6 +66,9 @@ def serving(*arguments, key=None):
             yield (server := Server(process, key))
         finally:
             process.terminate()
-            log = process.communicate(timeout=60)[1]
+            try:
+                log = process.communicate(timeout=60)[1]
+            finally:
+                process.kill()
     server.log = log
     assert process.returncode == 0 and "Traceback" not in log and "Error" not in log, log

@@ -49,7 +49,8 @@ class Line:
 
     def take(self) -> Job:
         with self.changed:
-            self.changed.wait_for(lambda: self.jobs)
+            while not self.jobs:
+                self.changed.wait(0.2)  # a signal that lands on another thread is heard only when this one wakes
             return self.jobs.popleft()
 
     def cancel(self, job: Job) -> None:

@@ -1,9 +1,13 @@
 """The server, asked by OpenAI's client and by hand."""
 
 import json
+import os
 import random
 import re
+import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
@@ -369,3 +373,13 @@ def test_granite_follows_a_schema(real):
     request = dict(model="any", messages=turn("Describe Paris in JSON."), temperature=0, max_tokens=40)
     parsed = real.client.chat.completions.parse(response_format=City, **request).choices[0].message.parsed
     assert parsed == City(name="Paris", is_capital=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a thread have a number that takes a signal")
+def test_an_idle_server_stops_whichever_thread_gets_the_signal():
+    with serving("--model", SMALL) as server:
+        assert server.ask(CHAT, HELLO)[0] == 200
+        threads = Path(f"/proc/{server.process.pid}/task").iterdir()
+        listening = [int(it.name) for it in threads if re.search(r"SigBlk:\s0+\n", (it / "status").read_text())]
+        os.kill(max(listening), signal.SIGTERM)
+        assert server.process.wait(30) == 0
