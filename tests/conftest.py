@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import shutil
@@ -10,6 +11,9 @@ from hypothesis import settings
 
 from firewing.base.errors import CheckpointError
 from firewing.checkpoint.sources import locate
+from firewing.storage import cache as caching
+from firewing.storage.loaders import ThreadLoader
+from firewing.storage.reader import Reader
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "fixtures"
@@ -51,6 +55,33 @@ def own_evidence(tmp_path, monkeypatch):
 def copy_of(tmp_path):
     """Copies a fixture, so that a test may damage it."""
     return lambda name: Path(shutil.copytree(FIXTURES / name, tmp_path / name))
+
+
+PREAD = ctypes.CFUNCTYPE(
+    ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64, use_errno=True
+)
+
+
+@pytest.fixture(params=["native", "python"])
+def disk(request, monkeypatch):
+    """A list whose one function makes every read, in the manner of `os.preadv`, under each of the two loaders."""
+    functions = [os.preadv]
+
+    def pread(descriptor, address, size, offset):
+        try:
+            return functions[0](
+                descriptor, [memoryview((ctypes.c_char * size).from_address(address)).cast("B")], offset
+            )
+        except OSError as error:
+            ctypes.set_errno(error.errno)
+            return -1
+
+    monkeypatch.setattr(os, "preadv", lambda *given: functions[0](*given))
+    monkeypatch.setattr(Reader, "pread", ctypes.cast(callback := PREAD(pread), ctypes.c_void_p).value)
+    if request.param == "python":
+        monkeypatch.setattr(caching, "make_loader", lambda *given: (ThreadLoader(*given), None))
+    yield functions
+    del callback
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from .rotary import Rotary
 from .spill import Overflow
 from .state import LayerState, Rows, State, arrays_of
 from ..ops.matrix import matrix_rows
+from ..ops.pacing import LEAST_STRIDE, finish, striding
 
 # %% ../../nbs/models/decoder.ipynb #a7436cbb
 BLOCK_ROWS = 128
@@ -75,14 +76,16 @@ def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks:
     for i, rows in enumerate(blocks):
         streams[i] = layer.attend(streams[i], rows, state)
         if eager:
-            mx.eval(streams[i], arrays_of(state))
+            finish(streams[i], arrays_of(state))
     x = _joined([before.x for before in streams])
+    spans = [slice(start := rows.first - blocks[0].first, start + len(rows.ids)) for rows in blocks]
+    streams[:] = (before._replace(x=x[span]) for before, span in zip(streams, spans, strict=True))
+    mx.async_eval(streams)  # which frees the blocks that x is made of
     routed = layer.experts(x, *layer.route(x), upcoming)
-    for i in range(len(blocks)):
-        part = routed if len(blocks) == 1 else routed[i * BLOCK_ROWS : (i + 1) * BLOCK_ROWS]
-        streams[i] = layer.finish(streams[i], part)
+    for i, span in enumerate(spans):
+        streams[i] = layer.finish(streams[i], routed[span])
         if eager:
-            mx.eval(streams[i])
+            finish(streams[i])
     return x
 
 # %% ../../nbs/models/decoder.ipynb #88f24402
@@ -90,7 +93,12 @@ NGRAM_HISTORY = 7
 
 
 def next_blocks(
-    state: State, ids: Sequence[int], rotary: Rotary, positions: np.ndarray | None, tentative: bool
+    state: State,
+    ids: Sequence[int],
+    rotary: Rotary,
+    positions: np.ndarray | None,
+    tentative: bool,
+    block: int = BLOCK_ROWS,
 ) -> list[Rows]:
     """Add `ids` to the state's tokens, and describe them block by block."""
     start, end = len(state), len(state) + len(ids)
@@ -101,8 +109,8 @@ def next_blocks(
     state.reserve(end)
     state.final = state.final if tentative else end
     blocks = []
-    for first in range(start, end, BLOCK_ROWS):
-        stop = min(end, first + BLOCK_ROWS)
+    for first in range(start, end, block):
+        stop = min(end, first + block)
         spans = mx.array(np.arange(first + 1, stop + 1, dtype=np.int32)[:, None] * np.array([0, 1], np.int32))
         cos, sin = rotary(positions[first - start : stop - start])
         own, earlier = np.array(state.ids[first:stop]), state.ids[max(0, first - NGRAM_HISTORY) : first]
@@ -120,6 +128,7 @@ class WorkingBytes(NamedTuple):
     spillable: int = 0  # the part of `token_state` that may lie on the disk
     reach: int = 0  # tokens that one query reads back, and so the fewest that stay in memory
     gathered: int = 0  # for the rows that are read back
+    keeps_blocks: bool = False  # the state holds a whole block, and has room for no more than BLOCK_ROWS
 
 
 class Advance(NamedTuple):
@@ -170,6 +179,7 @@ class Decoder(nn.Module):
         state: State,
         *,
         tentative: bool = False,
+        block: int = BLOCK_ROWS,
         taps: Sequence[int] = (),
         positions: np.ndarray | None = None,
         embedded: Callable[[int, mx.array], mx.array] = lambda first, embeddings: embeddings,
@@ -179,10 +189,12 @@ class Decoder(nn.Module):
 
         `watch` is told of each layer once: its number, its router's input, and the streams after it.
         """
-        blocks = next_blocks(state, ids, self.rotary, positions, tentative)
+        blocks = next_blocks(state, ids, self.rotary, positions, tentative, block)
+        stride = max(LEAST_STRIDE, len(blocks[0].ids) * self.footprint.block_row // 4)
         streams, tapped = [self.enter(embedded(rows.first, self.embed(rows.ids))) for rows in blocks], {}
         for index, (layer, following) in enumerate(zip(self.layers, [*self.layers[1:], None], strict=True)):
-            x = run_layer(layer, following, streams, blocks, state.layers[index])
+            with striding(stride):
+                x = run_layer(layer, following, streams, blocks, state.layers[index])
             if watch:
                 watch(index, x, _joined(streams))
             del x

@@ -79,17 +79,26 @@ class Window(Memory):
     def __init__(self, size: int, width: int) -> None:
         self.size, self.rows = size, mx.zeros((size, width))
 
-    def extend(self, new: mx.array, tentative: bool) -> mx.array:
-        """The last `size` rows followed by the new ones."""
-        self.rows = mx.concatenate([self.rows, new])
-        joined = self.rows[len(self.rows) - len(new) - self.size :]
+    @property
+    def last(self) -> mx.array:
+        return self.rows[len(self.rows) - self.size :]
+
+    def remember(self, joined: mx.array, tentative: bool) -> None:
+        """Go on to `joined`, which is `last` followed by new rows."""
+        earlier = len(self.rows) - self.size
+        self.rows = mx.concatenate([self.rows[:earlier], joined]) if earlier else joined
         if not tentative:
             self.drop(0)
+
+    def extend(self, new: mx.array, tentative: bool) -> mx.array:
+        """The last `size` rows followed by the new ones."""
+        self.remember(joined := mx.concatenate([self.last, new]), tentative)
         return joined
 
     def drop(self, count: int) -> None:
-        end = len(self.rows) - count
-        self.rows = self.rows[end - self.size : end] * 1  # a copy: a slice would keep the whole array alive
+        end, long = len(self.rows) - count, len(self.rows) > self.size + 1
+        kept = self.rows[end - self.size : end]
+        self.rows = kept * 1 if long else kept  # a copy, since a slice keeps the whole array alive
 
     def arrays(self) -> list[mx.array]:
         return [self.rows]

@@ -11,44 +11,48 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import mlx.nn as nn
 
-from .backend import cpu_kernels
+from .backend import cpu_kernels, on_metal
+from .metal.fusing import listed, run_fused, shaped
 
 # %% ../../nbs/ops/fusing.ipynb #c89126ed
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _record(kernels: Any, work: Callable[..., Any], arrays: tuple[mx.array, ...]) -> tuple[Any, Any, list[mx.array]]:
-    """A tape, a function that gives its results the form that `work` does, and the first results."""
+def _record(kernels: Any, work: Callable[..., Any], arrays: tuple[mx.array, ...]) -> tuple[Any, type, list[mx.array]]:
+    """A tape, the type of what `work` returns, and the first results."""
     kinds = []
 
-    def listed(inputs: list[mx.array]) -> list[mx.array]:
+    def results_of(inputs: list[mx.array]) -> list[mx.array]:
         kinds.append(type(result := work(*inputs)))
-        return [result] if isinstance(result, mx.array) else [each for each in result if each is not None]
+        return listed(result)
 
-    (tape, results), (kind,) = kernels.record(listed, arrays), kinds
-    shaped = (lambda it: it[0]) if kind is mx.array else (lambda it: kind(*it)) if hasattr(kind, "_fields") else kind
-    return tape, shaped, results
+    tape, results = kernels.record(results_of, arrays)
+    return tape, kinds[0], results
 
 
 def fused(method: Method) -> Method:
-    """A module's method, run from a tape when it is given one row."""
+    """A method, run from a tape when it is given one row, or on Metal from a program."""
 
     @wraps(method)
-    def call(module: nn.Module, *arrays: mx.array) -> Any:
+    def call(owner: Any, *arrays: mx.array) -> Any:
         if len(arrays[0]) == 1 and (kernels := cpu_kernels()):
-            if known := (tapes := module.__dict__.setdefault("tapes", {})).get(method):
+            if known := (tapes := owner.__dict__.setdefault("tapes", {})).get(method):
                 if (results := known[0].replay(arrays)) is not None:
-                    return known[1](results)
+                    return shaped(known[1], results)
             elif not kernels.is_recording():
-                tape, shaped, results = _record(kernels, method.__get__(module), arrays)
-                tapes[method] = tape, shaped
-                return shaped(results)
-        return method(module, *arrays)
+                tape, kind, results = _record(kernels, method.__get__(owner), arrays)
+                tapes[method] = tape, kind
+                return shaped(kind, results)
+        elif on_metal():
+            programs = owner.__dict__.setdefault("programs", {}).setdefault(method, {})
+            return run_fused(programs, method.__get__(owner), *arrays)
+        return method(owner, *arrays)
 
     return call  # type: ignore[return-value]
 
 
 def drop_tapes(module: nn.Module) -> None:
-    """A tape keeps its weights alive, so this goes with giving them up."""
+    """A tape or a program keeps its weights alive, so this goes with giving them up."""
     for each in module.modules():
         vars(each).pop("tapes", None)
+        vars(each).pop("programs", None)

@@ -12,16 +12,22 @@ import numpy as np
 
 from .backend import cpu_kernels, on_metal
 from .matrix import linear
+from .metal import choices
 from .metal import products as metal
+from .metal.fusing import apart
+from .pacing import paced, pieces
 from .rowwise import activate
 from .weights import Bank
 
 # %% ../../nbs/ops/mixture.ipynb #ef6a0ffc
+@apart
 def route(logits: mx.array, top: int, normalize: bool = True) -> tuple[mx.array, mx.array]:
     """The best `top` experts of each row (int32, best first), and their weights."""
     if kernels := cpu_kernels():
         indices, weights = kernels.route(logits, top, normalize)
         return indices, weights
+    if on_metal() and (chosen := choices.route(logits, top, normalize)):
+        return chosen
     indices = mx.argsort(-logits, axis=-1)[:, :top].astype(mx.int32)
     best = mx.take_along_axis(logits, indices, axis=-1)
     return indices, mx.exp(best - mx.logsumexp(best if normalize else logits, axis=-1, keepdims=True))
@@ -38,15 +44,39 @@ def expert_mlp(x: mx.array, bank: Bank, rows: mx.array, chosen: mx.array, activa
     for number in np.unique(numbers):
         gate, up, down = bank.experts[number]
         inputs = x[mx.array(sources[numbers == number])]
-        results.append(linear(activate(linear(inputs, gate), activation, linear(inputs, up)), down))
+        result = linear(activate(linear(inputs, gate), activation, linear(inputs, up)), down)
+        results.append(paced(result, inputs.nbytes + 12 * len(inputs) * gate.encoding.rows))
     return mx.concatenate(results)[mx.array(np.argsort(np.argsort(numbers, kind="stable")))]
 
 # %% ../../nbs/ops/mixture.ipynb #7cc4aaea
-def mix(parts: Sequence[mx.array], order: mx.array, weights: mx.array) -> mx.array:
-    """Row r is the sum over k of weights[r, k] * (row order[r, k] of the parts, laid end to end)."""
+def _mixed(parts: Sequence[mx.array], order: mx.array, weights: mx.array, plus: mx.array | None) -> mx.array:
     if kernels := cpu_kernels():
-        return kernels.mix(parts, order, weights)
-    return (mx.concatenate(list(parts))[order] * weights[..., None]).sum(axis=1)
+        total = kernels.mix(parts, order, weights)
+    elif on_metal() and (total := choices.mix(parts, order, weights, plus)) is not None:
+        return total
+    else:
+        total = (mx.concatenate(list(parts))[order] * weights[..., None]).sum(axis=1)
+    return total if plus is None else total + plus
+
+
+def _gathered(parts: Sequence[mx.array], order: np.ndarray) -> tuple[list[mx.array], mx.array]:
+    """One part with just the rows that `order` names, and their order in it."""
+    starts, wanted = np.cumsum([0, *map(len, parts)]), np.sort(order, axis=None)
+    cuts = np.searchsorted(wanted, starts)
+    used = np.flatnonzero(np.diff(cuts)).tolist()
+    found = [parts[i][mx.array(wanted[cuts[i] : cuts[i + 1]] - starts[i])] for i in used]
+    return [mx.concatenate(found)], mx.array(np.searchsorted(wanted, order), mx.int32)
+
+
+def mix(parts: Sequence[mx.array], order: mx.array, weights: mx.array, plus: mx.array | None = None) -> mx.array:
+    """Row r is the sum over k of weights[r, k] * (row order[r, k] of the parts, laid end to end), and then `plus`."""
+    if cpu_kernels() or (len(parts) <= 2 and len(order) <= metal.FEW_ROWS):
+        return _mixed(parts, order, weights, plus)
+    places, size, totals = np.array(order), 12 * order.shape[1] * parts[0].shape[1], []
+    for some in pieces(len(order), size):
+        total = _mixed(*_gathered(parts, places[some]), weights[some], None if plus is None else plus[some])
+        totals.append(paced(total, size * len(total)))
+    return mx.concatenate(totals)
 
 # %% ../../nbs/ops/mixture.ipynb #93ff6a9f
 @lru_cache(maxsize=8)
@@ -63,5 +93,7 @@ def _even_shares(rows: int, count: int) -> mx.array:
 
 def middle_mean(x: mx.array) -> mx.array:
     """The mean of x [rows, count, width] over its middle axis."""
+    if not cpu_kernels():
+        return x.mean(axis=1)
     rows, count, width = x.shape
     return mix([x.reshape(-1, width)], every_pair(rows, count)[1], _even_shares(rows, count))

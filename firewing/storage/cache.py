@@ -15,6 +15,7 @@ import numpy as np
 
 from ..base.host import Progress, no_progress
 from ..ops.backend import cpu_kernels
+from ..ops.pacing import finish
 from ..ops.weights import Bank, Expert
 from .loaders import explained, make_loader
 from .policy import FadingCounts, Keeper, NewPolicy, best, layer_shares, passing_slots
@@ -40,7 +41,7 @@ class SlotPool:
     def __init__(self, store: ExpertStore, reader: Reader) -> None:
         self.store, self.reader, self._slots = store, reader, dict[int, Slot]()
         self.use(*make_loader(store, reader))
-        self.capacity, self.shares = 0, [0] * store.layers
+        self.capacity, self.spare, self.shares = 0, 0, [0] * store.layers
         self.follow(FadingCounts)
         self._matrices: dict[int, tuple[tuple[int, int], Expert]] = {}  # what each slot held when it was last seen
         self._banks: dict[int, Bank] = {}
@@ -82,11 +83,12 @@ class SlotPool:
             self._matrices.pop(number := self.loader.take_free(), None)
             del self._slots[number]
 
-    def resize(self, slots: int) -> None:
-        """Hold at most this many slots from now on."""
-        store = self.store
-        if (slots := min(slots, store.layers * store.experts)) != self.capacity:
-            self.capacity, self.shares = slots, layer_shares(slots, store.layers, store.experts, store.top)
+    def resize(self, slots: int, spare: int = 0) -> None:
+        """Hold at most this many slots from now on. `spare` more than usual go to no layer, unless all experts fit."""
+        store, every = self.store, self.store.layers * self.store.experts
+        if (size := (slots, spare) if slots < every else (every, 0)) != (self.capacity, self.spare):
+            self.capacity, self.spare = size
+            self.shares = layer_shares(self.capacity - self.spare, store.layers, store.experts, store.top)
             self.settle()
             mx.clear_cache()
 
@@ -117,13 +119,14 @@ class ExpertCache(SlotPool):
         finally:
             self.watchers.remove(watcher)
 
-    def queue(self, result: mx.array) -> None:
-        """Start computing something from held experts, without waiting for it."""
-        self._queued.append(result)
-        mx.async_eval(result)
+    def queue(self, *results: mx.array | None) -> None:
+        """Start computing from held experts, without waiting."""
+        self._queued += (result for result in results if result is not None)
+        mx.async_eval(results)
 
     def _finish_queued(self) -> None:
-        mx.eval(self._queued)
+        if self._queued:
+            finish(self._queued)
         self._queued = []
         self.loader.recycle()
 
@@ -132,7 +135,7 @@ class ExpertCache(SlotPool):
         if self._queued:
             self._finish_queued()  # no wait in a model: these indices were computed from it
         if len(self._slots) < self.capacity:
-            self._grow(min(indices.size, self.store.experts) + passing_slots(self.store.top))
+            self._grow(min(indices.size, self.store.experts) + passing_slots(self.store.top) + self.spare)
         scores = self.keepers[layer].score(indices, self.held[layer], share := self.shares[layer])
         self.counts.hits += (hits := self.loader.begin(layer, indices, scores, share))
         self.counts.misses += self.loader.remaining - hits
@@ -148,18 +151,23 @@ class ExpertCache(SlotPool):
         except self.reader.Failure as failure:
             raise explained(failure, self.store, self.reader) from None
 
-    def waves(self, layer: int) -> Iterator[Wave]:
-        """Each expert of the visit that has begun, once."""
+    def waves(self, layer: int, first: int = 1, later: int = 1) -> Iterator[Wave]:
+        """Each expert of the visit that has begun, once. A wave waits for so many, as far as the slots allow."""
+        wave, least = Wave(), first
         while self.loader.remaining:
             try:
-                wave = self.loader.next_wave()
+                landed = self.loader.next_wave()
             except self.reader.Failure as failure:
                 raise explained(failure, self.store, self.reader) from None
-            if wave:
-                yield {expert: self._expert(layer, expert, slot) for expert, slot in wave}
-            elif not self._queued:
+            if not (landed or wave or self._queued):
                 raise RuntimeError("The cache has no slot to read an expert into.")
-            if not (wave and self._queued):
+            wave |= {expert: self._expert(layer, expert, slot) for expert, slot in landed}
+            if landed and len(wave) < least and self.loader.remaining:
+                continue
+            if wave:
+                yield wave
+            wave, least = {}, later
+            if not (landed and self._queued):
                 self._finish_queued()
 
     def read_everything(self, progress: Progress = no_progress) -> None:

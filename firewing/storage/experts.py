@@ -4,31 +4,23 @@
 __all__ = ['QUEUED_ROWS', 'GUESS_ROWS', 'LEARNING_RATE', 'StreamedExperts']
 
 # %% ../../nbs/storage/experts.ipynb #953bca0c
-from collections import defaultdict
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
 from ..ops.backend import cpu_kernels
+from ..ops.fusing import fused
 from ..ops.mixture import Bank, every_pair, expert_mlp, mix
+from ..ops.pacing import finish, pieces
 from ..ops.rowwise import add_scaled
 from .cache import ExpertCache
+from .policy import passing_slots
 
 # %% ../../nbs/storage/experts.ipynb #57fdb0e2
 QUEUED_ROWS = GUESS_ROWS = 16
 LEARNING_RATE = 0.1
-
-
-@lru_cache(maxsize=256)
-def _short_list(numbers: tuple[int, ...]) -> mx.array:
-    return mx.array(numbers)
-
-
-def _listed(numbers: list[int]) -> mx.array:
-    """The numbers as an array. Decoding needs the same few again and again, and making one is not cheap."""
-    return _short_list(tuple(numbers)) if len(numbers) <= 16 else mx.array(numbers)
 
 
 class StreamedExperts:
@@ -46,29 +38,31 @@ class StreamedExperts:
         plus: Callable[[], mx.array] | None = None,
     ) -> mx.array:
         cache, layer, kernels = self.cache, self.layer, cpu_kernels()
-        bank, guess, extra = cache.whole_layer(layer), None, None
+        bank = cache.whole_layer(layer) if kernels or len(x) <= QUEUED_ROWS else None
         guessing = partial(self._guess, x, upcoming) if cache.reads_ahead and not bank else lambda: None
         if not kernels:
-            mx.async_eval(indices, guess := guessing())  # apart, so that the wait ends with the router
-            mx.async_eval(extra := plus and plus())
-            mx.eval(indices, guess)
+            finish(indices, guess := guessing())
         for watcher in cache.watchers:
             watcher(layer, np.array(indices))
         if not bank:
             cache.begin(layer, np.asarray(indices))
         if (guess := guessing() if kernels else guess) is not None:
             cache.expect(layer + 1, np.asarray(guess))
-        if plus and extra is None:
-            extra = plus()
+        extra = plus() if plus else None
         if bank:
             rows, order = every_pair(*indices.shape)
             cache.counts.hits += indices.shape[1]
-            mixed = mix([expert_mlp(x, bank, rows, indices, self.activation)], order, weights)
-        elif kernels and cache.places:
+            return mix([expert_mlp(x, bank, rows, indices, self.activation)], order, weights, extra)
+        if kernels and cache.places:
             mixed = cache.mixture(x, indices, weights, self.activation)
-        else:
-            mixed = mix(*self._in_waves(x, np.asarray(indices)), weights)
-        return mixed if extra is None else mixed + extra
+            return mixed if extra is None else mixed + extra
+        return mix(*self._in_waves(x, np.asarray(indices), extra), weights, extra)
+
+    @fused
+    def _corrected(self, x: mx.array, usual: mx.array, usual_next: mx.array) -> tuple[mx.array, mx.array]:
+        """This layer's new mean, and what the next layer's input may be."""
+        unusual = x - usual
+        return add_scaled(usual, unusual[-1:], LEARNING_RATE), unusual + usual_next
 
     def _guess(self, x: mx.array, upcoming: Callable[[mx.array], mx.array] | None) -> mx.array | None:
         usual, layer = self.cache.usual_inputs, self.layer
@@ -76,19 +70,24 @@ class StreamedExperts:
             x = x[-GUESS_ROWS:]
         if layer not in usual:
             usual[layer] = x[-1:] * 1  # a copy: a slice would keep a whole prompt alive
-        unusual = x - usual[layer]
-        usual[layer] = add_scaled(usual[layer], unusual if len(x) == 1 else unusual[-1:], LEARNING_RATE)
-        return upcoming and upcoming(unusual + usual[layer + 1] if layer + 1 in usual else x)
+        usual[layer], likely = self._corrected(x, usual[layer], usual.get(layer + 1, usual[layer]))
+        if len(x) > 1:
+            mx.async_eval(usual[layer])  # or its graph would keep a whole prompt alive
+        return upcoming and upcoming(likely)
 
-    def _in_waves(self, x: mx.array, indices: np.ndarray) -> tuple[list[mx.array], mx.array]:
-        results, done, pairs_of, top = [], list[int](), defaultdict(list), indices.shape[1]
-        for pair, expert in enumerate(indices.ravel().tolist()):
-            pairs_of[expert].append(pair)
-        for wave in self.cache.waves(self.layer):
-            done += (pairs := [pair for expert in wave for pair in pairs_of[expert]])
-            rows = _listed([pair // top for pair in pairs])
-            chosen = _listed([place for place, expert in enumerate(wave) for _ in pairs_of[expert]])
-            results.append(expert_mlp(x, Bank(list(wave.values())), rows, chosen, self.activation))
-            if not cpu_kernels():  # or else the wave's slots could be refilled before it is computed
-                (mx.eval if len(indices) > QUEUED_ROWS else self.cache.queue)(results[-1])
-        return results, mx.array(sorted(range(len(done)), key=done.__getitem__)).reshape(indices.shape)
+    def _in_waves(self, x: mx.array, indices: np.ndarray, extra: mx.array | None) -> tuple[list[mx.array], mx.array]:
+        (rows, top), cache, results, done = indices.shape, self.cache, list[mx.array](), list[np.ndarray]()
+        queued, half = not cpu_kernels() and rows <= QUEUED_ROWS, (passing_slots(top) + cache.spare) // 2
+        sizes = () if cpu_kernels() else (1, indices.size) if queued else (min(half, cache.capacity // 2),) * 2
+        for wave in cache.waves(self.layer, *sizes):
+            pairs, chosen = np.nonzero(np.array(list(wave))[:, None] == indices.ravel())[::-1]
+            bank, before = Bank(list(wave.values())), len(results)
+            for some in pieces(len(pairs), 16 * x.shape[1]) if rows > QUEUED_ROWS else [slice(None)]:
+                numbers = (mx.array(each[some].astype(np.int32)) for each in (pairs // top, chosen))
+                results.append(expert_mlp(x, bank, *numbers, self.activation))  # type: ignore[call-arg,arg-type]
+            done.append(pairs)
+            if queued:
+                cache.queue(results[-1], None if before else extra)
+            elif not cpu_kernels():  # or else the wave's slots could be refilled before it is computed
+                finish(results[before:])
+        return results, mx.array(np.argsort(np.concatenate(done)).astype(np.int32).reshape(rows, top))

@@ -15,7 +15,7 @@ namespace firewing {
 enum : uint { kLanes = 32, kStep = 8, kRows = 4, kNowhere = 0xFFFFFFFFu };
 
 // A kind is format + 16 * bits + 256 * (the format of its scales).
-enum : int { kF32, kBf16, kF16, kLossless, kAffine, kFp8 };
+enum : int { kF32, kBf16, kF16, kLossless, kAffine, kFp8, kNoMatrix };
 
 // A matrix, from its six-word place: rows, columns, log2 of the group, and the byte offsets of three parts.
 struct Weights {
@@ -115,6 +115,8 @@ inline void load_step(Weights w, uint row, uint col, thread Cursor& cursor, thre
     const uint across = ((w.cols - 1u) >> w.group_shift) + 1u;
     const float scale = scale_at<kScales>(w.scales, (row >> w.group_shift) * across + (col >> w.group_shift));
     UNROLL for (uint i = 0; i < kStep; ++i) values[i] = from_e4m3(code_at<8u>(w.data + step * 8u, i)) * scale;
+  } else if (KIND == kF32) {
+    UNROLL for (uint i = 0; i < kStep; ++i) values[i] = scale_at<kF32>(w.data, step * kStep + i);
   } else {
     const device uint* pairs = words_at(w.data) + step * 4u;
     UNROLL for (uint i = 0; i < kStep; ++i) values[i] = from_16_bits<kFormat>(pairs[i / 2u] >> (i % 2u * 16u));
@@ -161,14 +163,44 @@ inline void store(uint rows, uint first, thread const float* totals, thread cons
   }
 }
 
+// A SIMD group's part in several products: its first row, and how many results belong to the matrices before.
+struct Share {
+  uint first, done, count, lane;
+};
+
+// Does the group's rows if they are of this matrix, and says so. If not, moves its share on to the next matrix.
+template <int KIND, int INPUTS>
+inline bool product(Weights w, thread Share& share, const device float* x, thread const uint* inputs, device float* out) {
+  if (KIND == kNoMatrix) return true;
+  if (share.first >= w.rows) {
+    share.first -= (w.rows + kRows - 1u) / kRows * kRows, share.done += share.count * w.rows;
+    return false;
+  }
+  float totals[INPUTS * kRows];
+  multiply<KIND, INPUTS>(w, share.first, x, inputs, share.lane, totals);
+  store<INPUTS>(w.rows, share.first, totals, inputs, share.lane, out + share.done);
+  return true;
+}
+
+inline float lowest() { return as_type<float>(0xFF7FFFFFu); }
+
+inline float sigmoid(float x) {
+  const float small = metal::precise::exp(-metal::abs(x));
+  return (x < 0.0f ? small : 1.0f) / (1.0f + small);
+}
+
+// Metal has no log1p, so a small term takes the series.
+inline float log_add_exp(float a, float b) {
+  const float t = metal::precise::exp(-metal::abs(a - b));
+  return metal::max(a, b) + (t < 0.03f ? t * (1.0f - t * (0.5f - t * (1.0f / 3.0f - t / 4.0f))) : metal::precise::log(1.0f + t));
+}
+
 enum : int { kSilu = 1, kGeluTanh = 2 };
 
 // Both gates are x * sigmoid(t). Written with tanh, GELU would overflow in Metal's fast library.
 template <int GATE>
 inline float gated(float x) {
-  const float t = GATE == kSilu ? x : x * metal::fma(x * x, 0.0713548163f, 1.59576912f);
-  const float small = metal::precise::exp(-metal::abs(t));
-  return x * (t < 0.0f ? small : 1.0f) / (1.0f + small);
+  return x * sigmoid(GATE == kSilu ? x : x * metal::fma(x * x, 0.0713548163f, 1.59576912f));
 }
 
 }  // namespace firewing

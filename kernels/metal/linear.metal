@@ -1,11 +1,10 @@
-// out [count, rows] = x [count, cols] times a transposed matrix. place[6] is the count.
+// x [count, cols] times each of up to four transposed matrices. `out` holds the results [count, rows] one after another.
+// `places` has six words for each matrix, and then the count.
 // Grid: lanes, groups of INPUTS inputs, groups of kRows rows. The body of a kernel, like the other .metal files.
-const firewing::Weights w = firewing::weights_at(bytes, place);
-const uint lane = thread_index_in_simdgroup, first = thread_position_in_grid.z * firewing::kRows;
-if (first >= w.rows) return;
-
+firewing::Share share{thread_position_in_grid.z * firewing::kRows, 0u, places[24], thread_index_in_simdgroup};
 uint inputs[INPUTS];
-UNROLL for (uint n = 0; n < uint(INPUTS); ++n) inputs[n] = metal::min(thread_position_in_grid.y * uint(INPUTS) + n, place[6] - 1u);
-float totals[INPUTS * firewing::kRows];
-firewing::multiply<KIND, INPUTS>(w, first, x, inputs, lane, totals);
-firewing::store<INPUTS>(w.rows, first, totals, inputs, lane, out);
+UNROLL for (uint n = 0; n < uint(INPUTS); ++n) inputs[n] = metal::min(thread_position_in_grid.y * uint(INPUTS) + n, share.count - 1u);
+if (firewing::product<KIND0, INPUTS>(firewing::weights_at(bytes0, places), share, x, inputs, out)) return;
+if (firewing::product<KIND1, INPUTS>(firewing::weights_at(bytes1, places + 6), share, x, inputs, out)) return;
+if (firewing::product<KIND2, INPUTS>(firewing::weights_at(bytes2, places + 12), share, x, inputs, out)) return;
+firewing::product<KIND3, INPUTS>(firewing::weights_at(bytes3, places + 18), share, x, inputs, out);

@@ -42,30 +42,42 @@ struct Constant {
   T operator[](uint i) const { return values[i]; }
 };
 
-// A SIMD group's lanes run one after another, twice: first to learn what each gives to every sum, then with the sums.
-enum { kLanes = 32, kMostSums = 64 };
-static float given[kMostSums][kLanes], sums[kMostSums];
+// A SIMD group's lanes run one after another, each told what the others gave to every exchange in the round before.
+// The rounds go on until no lane gives anything new, so that one exchange may feed the next.
+enum { kLanes = 32, kMostCalls = 1 << 14, kMostRounds = 200 };
+enum Exchange { kSum, kMax, kSumBefore };
+static float given[kMostCalls][kLanes], taken[kMostCalls][kLanes];
+static Exchange kinds[kMostCalls];
 static uint lane, calls;
-static bool replaying, broken;
+static bool first_round, changed, broken;
+
+inline float exchange(Exchange kind, float value) {
+  const uint call = calls++ % kMostCalls;
+  changed |= first_round || as_type<uint>(given[call][lane]) != as_type<uint>(value);
+  kinds[call] = kind, given[call][lane] = value;
+  return first_round ? value : taken[call][lane];
+}
+
+inline void settle(uint call) {
+  float terms[kLanes], before = 0;
+  __builtin_memcpy(terms, given[call], sizeof terms);
+  for (uint width = kLanes / 2; width; width /= 2)
+    for (uint i = 0; i < width; ++i) terms[i] = kinds[call] == kMax ? fmaxf(terms[i], terms[i + width]) : terms[i] + terms[i + width];
+  for (uint i = 0; i < kLanes; before += given[call][i++]) taken[call][i] = kinds[call] == kSumBefore ? before : terms[0];
+}
 
 template <class Kernel>
 void run_group(const Kernel& kernel, uint3 first) {
-  uint expected = 0;
-  for (int pass = 0; pass < (expected ? 2 : 1); ++pass) {
-    replaying = pass == 1;
+  changed = true;
+  for (uint round = 0, expected = 0; changed && !broken; ++round) {
+    first_round = round == 0, changed = false;
     for (lane = 0; lane < kLanes; ++lane) {
       calls = 0;
       kernel(uint3{first.x + lane, first.y, first.z}, lane);
-      if (!replaying && lane == 0) expected = calls;
-      broken |= calls != expected || calls > kMostSums;  // on a GPU, a sum that some lanes miss is undefined
+      if (first_round && lane == 0) expected = calls;
+      broken |= calls != expected || calls > kMostCalls || round > kMostRounds;  // on a GPU, a sum that some lanes miss is undefined
     }
-    for (uint call = 0; call < expected && !replaying && !broken; ++call) {
-      float terms[kLanes];
-      __builtin_memcpy(terms, given[call], sizeof terms);
-      for (uint width = kLanes / 2; width; width /= 2)
-        for (uint i = 0; i < width; ++i) terms[i] += terms[i + width];
-      sums[call] = terms[0];
-    }
+    for (uint call = 0; call < expected && changed && !broken; ++call) settle(call);
   }
 }
 
@@ -83,13 +95,9 @@ bool run_grid(const uint* grid, const Kernel& kernel) {
 
 namespace metal {
 
-inline float simd_sum(float value) {
-  const uint call = shim::calls++ % shim::kMostSums;
-  float& given = shim::given[call][shim::lane];
-  if (!shim::replaying) return given = value;
-  shim::broken |= as_type<uint>(given) != as_type<uint>(value);  // one sum feeds another, which a replay cannot do
-  return shim::sums[call];
-}
+inline float simd_sum(float value) { return shim::exchange(shim::kSum, value); }
+inline float simd_max(float value) { return shim::exchange(shim::kMax, value); }
+inline float simd_prefix_exclusive_sum(float value) { return shim::exchange(shim::kSumBefore, value); }
 
 template <class T>
 T min(T a, T b) { return b < a ? b : a; }
@@ -99,6 +107,9 @@ inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
 inline float abs(float x) { return fabsf(x); }
 namespace precise {
 inline float exp(float x) { return expf(x); }
+inline float log(float x) { return logf(x); }
+inline float sqrt(float x) { return sqrtf(x); }
+inline float rsqrt(float x) { return 1 / sqrtf(x); }
 }
 
 }  // namespace metal

@@ -55,11 +55,11 @@ def test_the_identity_gives_the_exact_figures(model):
 
 
 def test_the_mlx_form_runs_the_changed_experts_too(model):
-    with using("mlx"):  # which rounds activations to BF16 before a BF16 matrix
+    with using("mlx"):
         errors = [
             score_quantizer(model, it, reference=REFERENCE, cases=1).figures["error_mean"] for it in (same, np.sign)
         ]
-    assert errors[0] < 0.05 < errors[1]
+    assert errors[0] < 1e-3 and errors[1] > 0.05
 
 
 def test_four_bits_agree_with_the_real_q4_experts(model):

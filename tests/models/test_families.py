@@ -2,7 +2,6 @@
 
 import json
 
-import mlx.core as mx
 import numpy as np
 import pytest
 from conftest import FIXTURES
@@ -14,7 +13,6 @@ from firewing.loading.engine import Engine
 from firewing.loading.packer import pack
 from firewing.models.families import FAMILIES
 from firewing.ops.backend import cpu_kernels, forms, using
-from firewing.ops.matrix import Matrix
 from firewing.planning.plan import make_plan
 from firewing.planning.rates import machine_profile
 from firewing.storage.policy import LEAST_SLOTS
@@ -41,11 +39,7 @@ every, token_by_token, diffusing = over({False, True}), over({False}), over({Tru
 
 
 @pytest.fixture(params=forms())
-def form(request, monkeypatch):
-    """Each form in turn. The MLX form is given float32 weights, since it rounds activations to their type."""
-    if request.param == "mlx":
-        stored = Matrix.values
-        monkeypatch.setattr(Matrix, "values", lambda matrix, *rows: stored(matrix, *rows).astype(mx.float32))
+def form(request):
     with using(request.param):
         yield request.param
 

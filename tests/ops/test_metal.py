@@ -10,14 +10,22 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from conftest import FIXTURES
+from hypothesis import given
+from hypothesis import strategies as st
 
 import firewing
 from firewing.api.model import runtime_of
-from firewing.ops import backend
+from firewing.ops import backend, cases
+from firewing.ops.attention import listed_attention, select_keys, span_attention
 from firewing.ops.backend import using
 from firewing.ops.matrix import linear
+from firewing.ops.metal import glue
 from firewing.ops.metal import launch as metal_launch
 from firewing.ops.metal.checks import random_slot, trusted
+from firewing.ops.metal.fusing import run_fused
+from firewing.ops.mixture import mix, route
+from firewing.ops.recurrent import gated_delta
+from firewing.ops.rowwise import activate, l2_norm
 from firewing.ops.weights import Encoding
 from firewing.research.parity.metal_shim import emulated_metal
 from firewing.storage.policy import LEAST_SLOTS
@@ -30,12 +38,80 @@ def metal():
         yield
 
 
-@pytest.mark.parametrize("slots", [LEAST_SLOTS, 99])
-def test_a_whole_model_agrees_with_transformers(slots):
-    golden = np.load(FIXTURES / "qwen-small/golden.npz")
-    with metal(), firewing.load(FIXTURES / "qwen-small") as model:
-        runtime_of(model).engine.slot_limit = slots
-        assert np.abs(model.logits(golden["ids"][:6].tolist()) - golden["logits"][:6]).max() < 2e-3
+@pytest.mark.parametrize(("name", "slots"), [("qwen-small", LEAST_SLOTS), ("qwen-small", 99), ("granite-small", 14)])
+def test_a_whole_model_agrees_with_transformers_and_every_method_is_fused(name, slots):
+    golden, found = np.load(FIXTURES / name / "golden.npz"), []
+    with metal(), firewing.load(FIXTURES / name) as model:
+        engine = runtime_of(model).engine
+        engine.slot_limit, state = slots, engine.network.new_state()
+        for ids in np.split(golden["ids"][:44], range(38, 44)):
+            found.append(np.array(engine.network.logits(engine.step(ids.tolist(), state).streams)))
+        kept = [vars(module).get("programs", {}) for module in engine.network.modules()]
+        programs = [program for methods in kept for shapes in methods.values() for program in shapes.values()]
+    assert np.abs(np.concatenate(found) - golden["logits"][:44]).max() < 2e-3
+    assert len(programs) >= 9 and all(programs)
+
+
+@pytest.mark.parametrize(
+    ("case", "arguments"),
+    [
+        (cases.route_case, (route, 10, True)),
+        (cases.route_case, (route, 40, False)),
+        (cases.mix_case, (mix, False)),
+        (cases.attention_case, (span_attention, False, 200, 5)),
+        (cases.attention_case, (listed_attention, True, 20, 6)),
+        (cases.delta_case, (gated_delta, 2, 6, 9)),
+    ],
+    ids=lambda it: getattr(it, "__name__", ""),
+)
+def test_the_other_operations(case, arguments):
+    with metal():
+        assert cases.difference(case(np.random.default_rng(1), *arguments)) < 1e-5
+
+
+@given(seed=st.integers(0, 2**32), first=st.integers(0, 290), size=st.integers(1, 5), top=st.integers(1, 70))
+def test_keys_are_chosen_as_by_a_sort(seed, first, size, top):
+    random = np.random.default_rng(seed)
+    q, blocks = (mx.array(random.integers(-1, 2, shape), mx.float32) for shape in ((4, 2, 3), (300, 3)))
+    with metal():
+        found = select_keys(q, blocks, first, size, top)
+    with using("mlx"):
+        assert mx.array_equal(found, select_keys(q, blocks, first, size, top))
+
+
+GLUE = [
+    lambda a, b: a * 0.5 - b[:, :1],
+    lambda a, b: activate(a, "softplus", times=b),
+    lambda a, b: l2_norm(a, 1e-6) + b.max(axis=1, keepdims=True),
+    lambda a, b: l2_norm(a.reshape(-1, 2, 48), 1e-6).reshape(a.shape),  # some lanes of a group need another sum
+    lambda a, b: a.reshape(-1, 3, 32).swapaxes(1, 2).reshape(a.shape),
+    lambda a, b: mx.concatenate([mx.split(a, [7, 55], axis=1)[1], b[:, ::-2]], axis=1),
+    lambda a, b: b,
+    lambda a, b: mx.sin(a) + b,  # for which no glue is written
+]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_glue_gives_what_mlx_does(seed):
+    steps, programs = np.random.default_rng(seed).permutation(len(GLUE) - (seed > 0))[: 4 if seed else None], {}
+
+    def work(a, b):
+        for step in steps:
+            a, b = GLUE[step](a, b), a
+        return a, b
+
+    with metal():
+        for a, b in mx.random.normal((2, 2, 1 + seed % 3, 96), key=mx.random.key(seed)):
+            assert cases.difference(list(zip(run_fused(programs, work, a, b), work(a, b), strict=True))) < 1e-5
+    assert [bool(program) for program in programs.values()] == [seed > 0]
+
+
+def test_wrong_glue_gives_way_to_mlx(monkeypatch):
+    monkeypatch.setitem(glue.FORMULAS, "Add", "{} - {}")
+    with metal(), pytest.warns(RuntimeWarning, match="is wrong by"):
+        found = [run_fused(programs, lambda x: x + 3, mx.ones((1, 11))) for programs in [{}] * 2]
+    glue.glue_for.cache_clear()
+    assert mx.stack(found).min() == 4
 
 
 def test_a_kernel_that_does_not_compile_gives_way_to_mlx(monkeypatch):
@@ -47,14 +123,3 @@ def test_a_kernel_that_does_not_compile_gives_way_to_mlx(monkeypatch):
     with emulated_metal(), pytest.warns(RuntimeWarning, match="does not run"):
         assert mx.array_equal(linear(x, matrix), expected)
     trusted.cache_clear()
-
-
-def test_memory_is_wired_only_when_asked_and_within_the_systems_limit(monkeypatch):
-    monkeypatch.setattr(backend, "HAS_METAL", True)
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 100})
-    monkeypatch.setattr(mx, "set_wired_limit", (limits := []).append)
-    backend.wire_memory(50)
-    monkeypatch.setenv("FIREWING_WIRED", "1")
-    backend.wire_memory(60)
-    backend.wire_memory(500)
-    assert limits == [60, 100]

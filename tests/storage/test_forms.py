@@ -15,6 +15,7 @@ from firewing.ops.backend import HAS_METAL, forms, using
 from firewing.ops.matrix import combine_rows, linear, matrix_rows
 from firewing.ops.metal import launch
 from firewing.ops.mixture import expert_mlp
+from firewing.ops.pacing import striding
 from firewing.ops.weights import SLACK_BYTES, Bank, Encoding, Expert, Matrix, matrix_from_parts, matrix_of
 from firewing.research.parity.metal_shim import emulated_metal
 from firewing.storage.forms.affine import affine_matrix, quantize
@@ -56,10 +57,9 @@ def made_up(name, variant, random, *shapes):
     return [Matrix(buffer, *place) for place in placed], values
 
 
-def assert_close(found, expected, size, kernels, e):
-    """`size` is the sum of the terms' sizes. The MLX form rounds activations to a type of 16 bits, if there is one."""
-    narrow = (e.scale_format if e.format == "affine" else FORMS[e.format].plain) in ("bf16", "f16")
-    assert (np.abs(np.array(found) - expected) <= size * (0.1 if kernels == "mlx" and narrow else 3e-6)).all()
+def assert_close(found, expected, size):
+    """`size` is the sum of the terms' sizes."""
+    assert (np.abs(np.array(found) - expected) <= size * 3e-6).all()
 
 
 def check_products(kernels, name, variant, random, counts, rows, cols):
@@ -67,17 +67,17 @@ def check_products(kernels, name, variant, random, counts, rows, cols):
     for count in counts:
         x = random.standard_normal((count, values.shape[1]), np.float32)
         product = linear(mx.array(x), matrix)
-        assert_close(product, x @ values.T, np.abs(x) @ np.abs(values).T, kernels, matrix.encoding)
+        assert_close(product, x @ values.T, np.abs(x) @ np.abs(values).T)
         if kernels not in ("mlx", "metal"):
             assert mx.array_equal(linear(mx.array(x[-1:]), matrix), product[-1:])
     slack = 0 if FORMS[name].plain else 1e-6
     for ids in ([rows - 1], random.permutation([0, *range(rows)])):
         np.testing.assert_allclose(matrix_rows(matrix, mx.array(ids, mx.int32)), values[ids], slack, slack)
     shares = random.random((3, rows), np.float32)
-    assert_close(combine_rows(mx.array(shares), matrix), shares @ values, shares @ np.abs(values), "", matrix.encoding)
+    assert_close(combine_rows(mx.array(shares), matrix), shares @ values, shares @ np.abs(values))
 
 
-def check_experts(kernels, name, variant, random, count, pairs, width, hidden):
+def check_experts(name, variant, random, count, pairs, width, hidden):
     width, hidden = (whole(name, variant, size) for size in (width, hidden))
     experts = [made_up(name, variant, random, (hidden, width), (hidden, width), (width, hidden)) for _ in range(count)]
     x, expected, size = random.standard_normal((5, width), np.float32), [], []
@@ -88,7 +88,7 @@ def check_experts(kernels, name, variant, random, count, pairs, width, hidden):
         size.append(np.abs(down) @ (reach[0] * np.abs(up @ row) + reach[1] * np.abs(opened)))
     bank = Bank([Expert(*matrices) for matrices, _ in experts])
     found = expert_mlp(mx.array(x), bank, mx.array(rows), mx.array(chosen))
-    assert_close(found, expected, np.array(size), kernels, bank.experts[0].up.encoding)
+    assert_close(found, expected, np.array(size))
 
 
 @every_kernel_set
@@ -114,13 +114,13 @@ def test_every_variant(kernels, name):
 def test_experts_of_any_shape(kernels, name, seed, pairs, width, hidden):
     random, variants = np.random.default_rng(seed), FORMS[name].variants
     with using(kernels):
-        check_experts(kernels, name, variants[random.integers(len(variants))], random, 3, pairs, width, hidden)
+        check_experts(name, variants[random.integers(len(variants))], random, 3, pairs, width, hidden)
 
 
 @every_form
 def test_the_mlx_form_decodes_in_bands(name, monkeypatch):
     monkeypatch.setattr(weights, "BAND_WEIGHTS", 7 * 128)
-    with using("mlx"):
+    with using("mlx"), striding(4 * 7 * 128):
         for seed in range(4):
             check_products("mlx", name, FORMS[name].variants[0], np.random.default_rng(seed), [3], 50, 128)
 
@@ -129,13 +129,13 @@ def test_the_mlx_form_decodes_in_bands(name, monkeypatch):
 @pytest.mark.filterwarnings("error")  # a kernel that fails its own check warns, and its stand-in would pass
 def test_metal(name, monkeypatch):
     """Each variant is a compilation, so all but the first take only the product of a few rows."""
-    random, (first, *others), kernel, launched = np.random.default_rng(1), some_variants(name), launch._launch, set()
-    monkeypatch.setattr(launch, "_launch", lambda which, *a, **k: launched.add(which) or kernel(which, *a, **k))
+    random, (first, *others), kernel, launched = np.random.default_rng(1), some_variants(name), launch.launch, set()
+    monkeypatch.setattr(launch, "launch", lambda which, *a, **k: launched.add(which) or kernel(which, *a, **k))
     with using("metal") if HAS_METAL else emulated_metal():
         check_products("metal", name, first, random, [1, 6, 40], 37, 568)
         check_products("metal", name, first, random, [2], 5, 13)
         for pairs in (1, 40):
-            check_experts("metal", name, first, random, 15, pairs, 128, 64)
+            check_experts(name, first, random, 15, pairs, 128, 64)
         for variant in others:
             check_products("metal", name, variant, random, [6], 37, 568)
     assert name not in launch.FORMATS[1:] or launched >= {"linear", "experts"}

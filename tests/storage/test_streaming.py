@@ -1,6 +1,5 @@
 """The cache may change speed and memory, and nothing else."""
 
-import ctypes
 import errno
 import os
 import random
@@ -21,40 +20,12 @@ from firewing.base.sizes import parse_size
 from firewing.loading.blueprint import read_blueprint
 from firewing.loading.packer import pack
 from firewing.ops.backend import cpu_kernels
-from firewing.storage import cache as caching
 from firewing.storage.cache import ExpertCache
 from firewing.storage.loaders import ThreadLoader, make_loader
 from firewing.storage.reader import PAGE, Reader
 
 IDS = np.random.default_rng(0).integers(0, 320, 140).tolist()
 on_the_cpu = pytest.mark.skipif(not cpu_kernels(), reason="bit-identity is promised for the CPU kernels")
-
-
-PREAD = ctypes.CFUNCTYPE(
-    ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64, use_errno=True
-)
-
-
-@pytest.fixture(params=["native", "python"])
-def disk(request, monkeypatch):
-    """A list whose one function makes every read, in the manner of `os.preadv`, under each of the two loaders."""
-    functions = [os.preadv]
-
-    def pread(descriptor, address, size, offset):
-        try:
-            return functions[0](
-                descriptor, [memoryview((ctypes.c_char * size).from_address(address)).cast("B")], offset
-            )
-        except OSError as error:
-            ctypes.set_errno(error.errno)
-            return -1
-
-    monkeypatch.setattr(os, "preadv", lambda *given: functions[0](*given))
-    monkeypatch.setattr(Reader, "pread", ctypes.cast(callback := PREAD(pread), ctypes.c_void_p).value)
-    if request.param == "python":
-        monkeypatch.setattr(caching, "make_loader", lambda *given: (ThreadLoader(*given), None))
-    yield functions
-    del callback
 
 
 def with_slots(folder, slots):

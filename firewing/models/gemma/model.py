@@ -171,6 +171,7 @@ def _footprint(c: GemmaConfig) -> WorkingBytes:
         token_state=full * c.layer_types.count(FULL) + full // 2,
         held_row=4 * ((c.top_k_experts + 6) * c.hidden_size + c.num_experts + c.head_dim),
         block_row=4 * (8 * c.hidden_size + 3 * c.intermediate_size + 5 * widest),
+        keeps_blocks=True,
     )
 
 # %% ../../../nbs/models/gemma/model.ipynb #ff23a1c4

@@ -29,24 +29,33 @@ class Indexer(nn.Module):
         self.index_qk_proj = Linear(c.hidden_size, (c.indexer_n_heads + 1) * self.width)
         self.q_layernorm, self.k_layernorm = (Norm(self.width, eps=c.rms_norm_eps, kind="gain") for _ in range(2))
 
-    def _add_blocks(self, keys: mx.array, rows: Rows, state: LayerState) -> mx.array:
-        recent = state["unfinished"].extend(mx.concatenate([keys, rows.cos, rows.sin], axis=1), rows.tentative)
+    @fused
+    def _heads(self, x: mx.array, cos: mx.array, sin: mx.array, earlier: mx.array) -> tuple[mx.array, mx.array]:
+        """The queries, and the keys with their angles after those that are `earlier`."""
+        heads = self.index_qk_proj(x).reshape(len(x), -1, self.width)
+        recent = mx.concatenate([earlier, mx.concatenate([heads[:, -1], cos, sin], axis=1)])
+        return rope(self.q_layernorm(heads[:, :-1]), cos, sin), recent
+
+    @fused
+    def _block_keys(self, blocks: mx.array) -> mx.array:
+        cos, sin = mx.split(blocks[:, 0, self.width :], 2, axis=1)
+        return rope(self.k_layernorm(middle_mean(blocks[..., : self.width]))[:, None], cos, sin)
+
+    def _add_blocks(self, recent: mx.array, rows: Rows, state: LayerState) -> mx.array:
+        state["unfinished"].remember(recent, rows.tentative)
         done, waiting = divmod(rows.first, self.block)
-        count, start = (waiting + len(keys)) // self.block, self.block - 1 - waiting
+        count, start = (waiting + len(rows.ids)) // self.block, self.block - 1 - waiting
         new = mx.zeros((0, 1, self.width))
         if count:
-            blocks = recent[start : start + count * self.block].reshape(count, self.block, -1)
-            cos, sin = mx.split(blocks[:, 0, self.width :], 2, axis=1)
-            new = rope(self.k_layernorm(middle_mean(blocks[..., : self.width]))[:, None], cos, sin)
+            new = self._block_keys(recent[start : start + count * self.block].reshape(count, self.block, -1))
         return state["blocks"].write(done, new, rows.capacity // self.block + 1)[0]
 
     def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array | None:
         """The positions that each row attends to, or None while that is all of them."""
-        heads = self.index_qk_proj(x).reshape(len(x), -1, self.width)
-        blocks = self._add_blocks(heads[:, -1], rows, state)
+        queries, recent = self._heads(x, rows.cos, rows.sin, state["unfinished"].last)
+        blocks = self._add_blocks(recent, rows, state)
         if (rows.first + len(x)) // self.block <= self.top:
             return None
-        queries = rope(self.q_layernorm(heads[:, :-1]), rows.cos, rows.sin)
         return select_keys(queries, blocks, rows.first, self.block, self.top)
 
 # %% ../../../nbs/models/qwen/attention.ipynb #be1ad046

@@ -11,6 +11,7 @@ from ..parts import Convolution, Linear, Norm, need, project
 from .config import QwenConfig
 from ..state import LayerState, Recurrence, Rows
 from ...ops.fusing import fused
+from ...ops.recurrent import causal_conv
 from ...ops.rowwise import activate, l2_norm
 
 # %% ../../../nbs/models/qwen/deltanet.ipynb #9ca6b04a
@@ -34,19 +35,20 @@ class DeltaNet(nn.Module):
         return {"inputs": self.conv1d.new_window(), "matrices": matrices}
 
     def __call__(self, x: mx.array, rows: Rows, state: LayerState) -> mx.array:
-        qkv, a, b, z = project(x, self.in_proj_qkv, self.in_proj_a, self.in_proj_b, self.in_proj_z)
-        inputs = self._rule_inputs(self.conv1d(qkv, state["inputs"], rows.tentative), a, b)
+        joined, z, *inputs = self._rule_inputs(x, state["inputs"].last)
+        state["inputs"].remember(joined, rows.tentative)
         return self._output(state["matrices"].run(*inputs, tentative=rows.tentative), z)
 
     @fused
-    def _rule_inputs(self, mixed: mx.array, a: mx.array, b: mx.array) -> tuple[mx.array, ...]:
-        """q, k, v, decay and beta."""
-        c = self.config
-        q, k, v = mx.split(mixed, [self.key_size, 2 * self.key_size], axis=1)
+    def _rule_inputs(self, x: mx.array, earlier: mx.array) -> tuple[mx.array, ...]:
+        """The convolution's rows and the gate, and then q, k, v, decay and beta."""
+        qkv, a, b, z = project(x, self.in_proj_qkv, self.in_proj_a, self.in_proj_b, self.in_proj_z)
+        c, joined = self.config, mx.concatenate([earlier, qkv])
+        q, k, v = mx.split(causal_conv(joined, self.conv1d.weight), [self.key_size, 2 * self.key_size], axis=1)
         q, k = (l2_norm(each.reshape(len(a), -1, c.linear_key_head_dim), 1e-6) for each in (q, k))
         q, v = q * c.linear_key_head_dim**-0.5, v.reshape(len(a), -1, c.linear_value_head_dim)
         step = activate(a + self.dt_bias, "softplus")
-        return q, k, v, activate(step * activate(self.A_log, "exp") * -1.0, "exp"), activate(b, "sigmoid")
+        return joined, z, q, k, v, activate(step * activate(self.A_log, "exp") * -1.0, "exp"), activate(b, "sigmoid")
 
     @fused
     def _output(self, answers: mx.array, z: mx.array) -> mx.array:

@@ -80,7 +80,9 @@ class QwenMoE(nn.Module):
 
     @fused
     def shared(self, x: mx.array) -> mx.array:
-        return activate(self.shared_expert_gate(x), "sigmoid") * self.shared_expert(x)
+        expert = self.shared_expert
+        strength, gate, up = project(x, self.shared_expert_gate, expert.gate_proj, expert.up_proj)
+        return activate(strength, "sigmoid") * expert.down_proj(activate(gate, expert.activation, times=up))
 
 # %% ../../../nbs/models/qwen/model.ipynb #d36f0395
 class QwenLayer(Layer):
@@ -127,7 +129,11 @@ class QwenLayer(Layer):
 
     def second_half(self, before: BeforeExperts, upcoming: Callable[[mx.array], mx.array] | None = None) -> mx.array:
         shared = partial(self.mlp.shared, before.x)
-        return written(before, self.experts(before.x, *self.route(before.x), upcoming, shared))
+        return self._closed(self.experts(before.x, *self.route(before.x), upcoming, shared), *before)  # type: ignore[arg-type]
+
+    @fused
+    def _closed(self, result: mx.array, *opened: mx.array) -> mx.array:
+        return written(BeforeExperts(*opened), result)
 
 # %% ../../../nbs/models/qwen/model.ipynb #971cb157
 def _footprint(c: QwenConfig) -> WorkingBytes:

@@ -1,0 +1,47 @@
+// Attention with a running softmax. A SIMD group takes one stretch of a query's keys, for HEADS heads that share them.
+// `out` [rows, heads, stretches, WIDTH] is what each stretch would answer alone, and `logs` the log of its sum of odds.
+// sizes: heads, key heads, capacity, stretches, listed keys in a row (or 0, for spans), the bits of the scale.
+// Grid: lanes, rows times stretches, groups of heads.
+enum : uint { kEach = (WIDTH + 31) / 32 };
+const uint lane = thread_index_in_simdgroup, heads = sizes[0], stretches = sizes[3], listed = sizes[4];
+const uint row = thread_position_in_grid.y / stretches, stretch = thread_position_in_grid.y % stretches;
+const uint head = thread_position_in_grid.z * uint(HEADS);
+if (head >= heads) return;
+
+const uint start = listed != 0u ? 0u : uint(visible[2u * row]), stop = listed != 0u ? listed : uint(visible[2u * row + 1u]);
+const uint length = (stop - start + stretches - 1u) / stretches, first_key = head / (heads / sizes[1]) * sizes[2];
+float query[HEADS][kEach], answer[HEADS][kEach], highest[HEADS], total[HEADS];
+UNROLL for (uint h = 0; h < uint(HEADS); ++h) {
+  highest[h] = firewing::lowest(), total[h] = 0.0f;
+  UNROLL for (uint i = 0; i < kEach; ++i) {
+    const uint channel = i * firewing::kLanes + lane;
+    query[h][i] = channel < uint(WIDTH) ? q[(row * heads + head + h) * uint(WIDTH) + channel] * as_type<float>(sizes[5]) : 0.0f;
+    answer[h][i] = 0.0f;
+  }
+}
+for (uint n = start + stretch * length; n < metal::min(stop, start + (stretch + 1u) * length); ++n) {
+  const int position = listed != 0u ? int(visible[row * listed + n]) : int(n);
+  if (position < 0) break;
+  float key[kEach], value[kEach];
+  UNROLL for (uint i = 0; i < kEach; ++i) {
+    const uint at = (first_key + uint(position)) * uint(WIDTH) + metal::min(i * firewing::kLanes + lane, uint(WIDTH) - 1u);
+    key[i] = keys[at], value[i] = values[at];
+  }
+  UNROLL for (uint h = 0; h < uint(HEADS); ++h) {
+    float score = 0.0f;
+    UNROLL for (uint i = 0; i < kEach; ++i) score = metal::fma(query[h][i], key[i], score);
+    score = metal::simd_sum(score);
+    const float smaller = metal::precise::exp(-metal::abs(score - highest[h]));
+    const float faded = score > highest[h] ? smaller : 1.0f, odds = score > highest[h] ? 1.0f : smaller;
+    highest[h] = metal::max(highest[h], score), total[h] = metal::fma(total[h], faded, odds);
+    UNROLL for (uint i = 0; i < kEach; ++i) answer[h][i] = metal::fma(answer[h][i], faded, odds * value[i]);
+  }
+}
+UNROLL for (uint h = 0; h < uint(HEADS); ++h) {
+  const uint to = (row * heads + head + h) * stretches + stretch;
+  const float sum = total[h] == 0.0f ? 1.0f : total[h];  // a stretch may be empty
+  if (lane == 0u) logs[to] = highest[h] + metal::precise::log(sum);
+  UNROLL for (uint i = 0; i < kEach; ++i) {
+    if (i * firewing::kLanes + lane < uint(WIDTH)) out[to * uint(WIDTH) + i * firewing::kLanes + lane] = answer[h][i] / sum;
+  }
+}
