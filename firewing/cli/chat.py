@@ -14,6 +14,7 @@ import typer
 
 from ..api.model import Model
 from ..api.options import Options
+from ..api.pressure import giving_way
 from ..api.replies import Reply
 from ..api.unloaded import UnloadedModel
 from ..base.errors import FirewingError, RequestError, quoted
@@ -135,7 +136,7 @@ def chat(
         if not (unloaded.prompter.tokenizer and unloaded.prompter.template):
             raise RequestError(f"{unloaded.folder} has no tokenizer or no chat template. Use `firewing generate`.")
         unloaded.check([{"role": "user", "content": "Hello"}], options)
-        with Model(unloaded, budget, progress) as loaded:
+        with Model(unloaded, budget, progress) as loaded, giving_way(loaded):
             _converse(conversation := Chat(loaded, system, options, quiet=json), sys.stdin.isatty())
     if json:
         messages = conversation.start + conversation.turns

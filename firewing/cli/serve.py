@@ -21,6 +21,7 @@ import typer
 
 from ..api.laboratory.controls import forced_ids, refuse_overwriting
 from ..api.model import Model
+from ..api.pressure import giving_way
 from ..api.unloaded import UnloadedModel
 from ..base.errors import RequestError, quoted
 from .generate import ParseSpecial
@@ -94,7 +95,7 @@ def serve(
         forced = [forced_ids(path, unloaded.blueprint.network.vocab_size) for path in force_ids or ()]
         example: Any = [{"role": "user", "content": "Hello"}] if unloaded.prompter.template else [0]
         unloaded.check(example, options | {"force_ids": forced[0]} if forced and unloaded.diffusion else options)
-        with Model(unloaded, budget, progress) as loaded, suppress(KeyboardInterrupt):
+        with Model(unloaded, budget, progress) as loaded, giving_way(loaded), suppress(KeyboardInterrupt):
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             worker = Worker(loaded, describe_model(unloaded.folder)["name"], options, forced)
             if json:

@@ -21,7 +21,7 @@ from firewing.checkpoint.manifest import read_manifest, records_of
 from firewing.loading import writer
 from firewing.loading.blueprint import read_blueprint
 from firewing.loading.packer import pack
-from firewing.ops.backend import cpu_kernels, using
+from firewing.ops.backend import using
 from firewing.research.drafts.oracles import with_mtp_head
 from firewing.research.quantization.rounding import each_expert, values_of
 from firewing.storage.cache import ExpertCache
@@ -104,7 +104,7 @@ def test_a_pack_holds_what_the_network_does_not_ask_for(copy_of, tmp_path):
         "mtp.layers.0.mlp.experts.down_proj": every[-(2**14) :].reshape(8, 64, 32),
         "model.visual.pos_embed.weight": every.reshape(256, 256),
         "model.visual.patch_embed.proj.weight": every[:48].reshape(2, 3, 2, 2, 2),
-        "lone": mx.array(3.5),
+        "mtp.lone": mx.array(3.5),
     }
     mx.save_safetensors(str(source / "extra.safetensors"), extra)
     (source / "templates").mkdir()
@@ -202,7 +202,8 @@ def test_damage_to_small_files_is_found_on_opening(packed, tmp_path):
         firewing.load(folder)
 
 
-def test_damage_while_streaming_stops_the_answer_and_packing_again_mends_it(packed, tmp_path):
+def test_damage_while_streaming_stops_the_answer_and_packing_again_mends_it(packed, tmp_path, monkeypatch):
+    monkeypatch.setattr("firewing.api.runtime.require_unchanged", id)  # a failing disk changes no file's date
     folder = shutil.copytree(packed(GRANITE, "zstd"), tmp_path / "pack")
     model = firewing.load(folder)
     runtime_of(model).engine.slot_limit = 2
@@ -284,4 +285,4 @@ def test_two_jobs_do_not_share_a_folder(tmp_path):
 @pytest.mark.parametrize("name", ["v1-zstd", "v1-q4"])
 def test_packs_of_every_version_still_open(name):
     found, expected = firewing.load(FIXTURES / "packs" / name).logits(list(range(8))), FIXTURES / f"packs/{name}.npy"
-    assert np.median(np.abs(found - np.load(expected))) < (1e-4 if cpu_kernels() else 0.1)
+    assert np.median(np.abs(found - np.load(expected))) < 1e-4

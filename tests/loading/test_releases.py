@@ -17,11 +17,7 @@ from firewing.cli.main import build_app
 from firewing.loading.blueprint import Blueprint
 from firewing.loading.media import StreamedTower
 from firewing.loading.packer import pack
-from firewing.ops.backend import cpu_kernels
 
-pytestmark = pytest.mark.skipif(
-    not cpu_kernels(), reason="the MLX form rounds activations, so it cannot be held this close"
-)
 IDS = list(range(250, 270))
 DTYPES = {mx.bfloat16: "BF16", mx.float16: "F16", mx.float32: "F32", mx.uint32: "U32", mx.int64: "I64"}
 PREFIX, TABLE = "model.language_model.", "layers.1.ple.ple_embedding.ngram_embedding"

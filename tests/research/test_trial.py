@@ -17,17 +17,18 @@ from firewing.base.errors import FirewingError
 from firewing.base.settings import settings
 from firewing.cli.evidence import score
 from firewing.cli.trial import cases
+from firewing.ops.backend import working_set
 from firewing.research.drafts.oracles import with_mtp_head
 from firewing.research.evidence.records import EvidenceError, all_evidence
 from firewing.research.gates.verdicts import gate_table
-from firewing.research.timing.runs import Outcome
+from firewing.research.timing.runs import Outcome, run_fresh
 from firewing.research.trial import probes, steps
 from firewing.research.trial.anchors import PUBLISHED, anchor_samples
 from firewing.research.trial.bundle import read_bundle
 from firewing.research.trial.run import STEPS, Setup, run_trial
 
 BUNDLE, FROZEN = FIXTURES / "bundle-v1.zip", FIXTURES / "reference-v1.jsonl.zst"
-MEASURED = ("check", "anchors", "decode", "sustained", "first-token", "score", "capability")
+MEASURED = ("check", "anchors", "decode", "sustained", "first-token", "score", "capability", "wiring")
 SEEING = FIXTURES / "qwen-vision"
 
 
@@ -77,6 +78,20 @@ def test_from_the_evaluation_set_to_an_audited_bundle(tmp_path):
     shutil.copy(report.pop("bundle"), tmp_path / "sent.zip")
     shutil.rmtree(tmp_path / "trial")
     assert firewing_json("audit", tmp_path / "sent.zip") == report
+
+
+def test_each_wiring_is_timed_in_turn_where_there_is_metal(setup, monkeypatch):
+    def run_job(job, on_sample):
+        speed = {"dense": 3, "0": 2, "1": 4}[job.env["FIREWING_WIRED"]]
+        on_sample(real | {"decode_tokens_per_second": speed})
+        return Outcome()
+
+    assert outcomes(only(setup, "wiring"))["wiring"].startswith("not run") or working_set()
+    real = run_fresh(setup.source, None, 4, max_tokens=2)
+    monkeypatch.setattr("firewing.research.trial.run.working_set", lambda: 10**10)
+    monkeypatch.setattr(steps, "run_job", run_job)
+    found = outcomes(only(setup, "wiring", budget=2 * 10**9))["wiring"]
+    assert found == "FIREWING_WIRED=dense at 3, FIREWING_WIRED=0 at 2, FIREWING_WIRED=1 at 4 tokens/s"
 
 
 def test_a_stopped_scoring_carries_on_and_a_finished_trial_runs_nothing(setup, monkeypatch):
@@ -180,7 +195,7 @@ def append_to(pattern):
 
 
 TAMPERING = {
-    "has been altered: its SHA-256": append_to("[0-9a-f]*.json"),
+    "has been altered or renamed: its SHA-256": append_to("[0-9a-f]*.json"),
     "reference .* has been altered": append_to("*.zst"),
     "lists exactly its records": drop_a_record,
     "has been edited": lambda folder: edit_json(min(folder.glob("*.lock")), lambda lock: lock.update(revision="x")),

@@ -91,6 +91,7 @@ class Job:
     setup: str | None = None  # "module:function", called with the loaded model: for ablations
     policy: Policy = field(default_factory=Policy)
     task: str | None = None  # "module:function", which makes the samples from the checkpoint, budget and options
+    env: Mapping[str, str] = field(default_factory=dict)  # variables of its process
 
 # %% ../../../nbs/research/timing/runs.ipynb #dee513af
 def whole_reply(model: Model, prompt: Any, **options: Any) -> Reply:
@@ -172,7 +173,7 @@ class Outcome:
 def run_job(job: Job, env: Mapping[str, str] | None = None, on_sample: Callable[[Any], Any] = id) -> Outcome:
     """Do a job in a fresh process. A job that is refused before any run raises its error."""
     paths = [str(Path(firewing.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env, outcome = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **(env or {})}, Outcome()
+    env, outcome = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **job.env, **(env or {})}, Outcome()
     command = [sys.executable, "-P", "-c", "from firewing.research.timing.runs import work; work()"]
     pipes: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True)
     with subprocess.Popen(command, env=env, **pipes) as child:

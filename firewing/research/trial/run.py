@@ -19,6 +19,7 @@ from ...checkpoint.manifest import SOURCE_LOCK_FILE, read_manifest
 from ...checkpoint.verification import check_identity, lock_folder, recall, verify_folder
 from ...loading import packer
 from ...loading.blueprint import read_blueprint
+from ...ops.backend import WIRINGS, working_set
 from ..evidence.provenance import describe_model
 from ..evidence.records import Evidence, all_evidence, new_evidence, save_evidence
 from ..gates.fidelity import figures
@@ -149,6 +150,17 @@ def _speeds(trial: Trial, step: Callable[..., Step]) -> str:
     return ", ".join(speeds) + " tokens/s"
 
 
+def _wiring(trial: Trial) -> str:
+    if not working_set():
+        return "not run: only Metal wires memory"
+    samples = trial.measure(steps.wiring_step(*trial.timing)).samples
+    speeds = (summaries(samples[turn :: len(WIRINGS)])["all"]["median"] for turn in range(len(WIRINGS)))
+    return (
+        ", ".join(f"FIREWING_WIRED={it} at {speed:.3g}" for it, speed in zip(WIRINGS, speeds, strict=True))
+        + " tokens/s"
+    )
+
+
 def _first_token(trial: Trial) -> str:
     if not (trial.model / "preprocessor_config.json").exists():
         return "this model takes no images or video"
@@ -180,6 +192,7 @@ STEPS: dict[str, Callable[[Trial], str]] = {
     "first-token": _first_token,
     "score": _score,
     "capability": _capability,
+    "wiring": _wiring,
 }
 
 # %% ../../../nbs/research/trial/run.ipynb #5e652246
