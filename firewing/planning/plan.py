@@ -6,7 +6,6 @@ __all__ = ['PROMPT_OVERHEAD', 'TOKENIZER_BYTES_PER_TOKEN', 'USUAL_CONTEXT', 'FRE
 # %% ../../nbs/planning/plan.ipynb #e44f5094
 import math
 import os
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -22,11 +21,17 @@ from ..checkpoint.lock import hub_origin, list_files
 from ..checkpoint.sources import is_absent_target, locate
 from ..loading.blueprint import Blueprint
 from ..loading.engine import draw_up_ledger
-from ..loading.ledger import Ledger, PassDemand, longest_context, pass_rows, require_room
+from ..loading.ledger import Ledger, PassDemand, longest_context, pass_demand, require_room
 from ..loading.target import target_catalog
-from ..ops.backend import using
 from .rates import Machine, MachineRates, measure_rates, measure_target_rates
-from .speed import decode_seconds, least_decode_seconds, load_of, prefill_seconds, routing_of
+from firewing.planning.speed import (
+    decode_seconds,
+    least_decode_seconds,
+    likely_prefill_seconds,
+    load_of,
+    prefill_seconds,
+    routing_of,
+)
 from ..storage.policy import LEAST_SLOTS
 from ..storage.records import ExpertStore
 
@@ -47,12 +52,13 @@ def _disk(blueprint: Blueprint, described: bool, elsewhere: bool) -> dict[str, A
     return sizes | {"fits": None if free is None else needed <= free}
 
 # %% ../../nbs/planning/plan.ipynb #3eef79d3
-def _memory(ledger: Ledger, context: int, longest: int, rows: int, extra: int) -> dict[str, Any]:
-    slots = max(LEAST_SLOTS, ledger.slots(decoding := PassDemand(context, 1, extra)))
+def _memory(ledger: Ledger, prompt: PassDemand, longest: int) -> dict[str, Any]:
+    decoding, context = replace(prompt, rows=1), prompt.context
+    slots = max(LEAST_SLOTS, ledger.slots(decoding))
     return {
         "budget_bytes": ledger.budget,
         "ledger": ledger.items(decoding) | {"expert cache": slots * ledger.slot},
-        "peak_bytes": max(ledger.peak(decoding), ledger.peak(PassDemand(context, rows, extra))),
+        "peak_bytes": max(ledger.peak(decoding), ledger.peak(prompt)),
         "spilled_bytes": ledger.spilled(context),
         "cache_slots": slots,
         "experts": ledger.all_slots,
@@ -73,14 +79,16 @@ def _token_speed(
     prompt = prefill_seconds(load, rates, store, context, rows, streams=hit_rate < 1)
     token = likely = decode_seconds(load, rates, hit_rate, routing.recall, store.layers)
     filled = min(memory["cache_slots"] * store.slot_bytes, prompt[0] * rates.disk)
-    first = math.hypot(prompt[0], PROMPT_OVERHEAD * prompt[1]) + filled * rates.fresh_seconds
+    first = likely_first = math.hypot(prompt[0], PROMPT_OVERHEAD * prompt[1]) + filled * rates.fresh_seconds
     if bound:
         token, first = least_decode_seconds(load, rates, hit_rate), max(prompt)
+        likely_first = likely_prefill_seconds(*prompt)
     return {
         "decode_tokens_per_second": 1 / token,
         "estimated_tokens_per_second": 1 / max(token, likely),
         "prefill_tokens_per_second": context / first,
         "first_token_seconds": first,
+        "estimated_first_token_seconds": likely_first,
         "prefill_passes": -(-context // rows),
         "cache_hit_rate": hit_rate,
         "hit_rate_source": routing.source if hit_rate < 1 else "every expert being in memory",
@@ -144,8 +152,7 @@ def _ledger(
     return_freed_memory()
     tokenizer = TOKENIZER_BYTES_PER_TOKEN * blueprint.network.vocab_size
     process = FRESH_PROCESS_BYTES + tokenizer if machine else footprint() + described * tokenizer
-    with using("mlx") if machine else nullcontext():  # the form that a Mac runs needs more workspace
-        return draw_up_ledger(blueprint, store, budget or (machine.budget if machine else None), process)
+    return draw_up_ledger(blueprint, store, budget or (machine.budget if machine else None), process, bool(machine))
 
 # %% ../../nbs/planning/plan.ipynb #225519ed
 def make_plan(
@@ -163,12 +170,12 @@ def make_plan(
     longest = longest_context(ledger, positions, extra)
     usual = setting("gates", "decode_prompt_tokens", int, "a whole number") if machine else USUAL_CONTEXT
     context = context or max(1, min(usual, longest))
-    rows = pass_rows(ledger, context, context, extra)
-    memory, speed = _memory(ledger, context, longest, rows, extra), None
+    prompt = pass_demand(ledger, context, context, extra)
+    memory, speed = _memory(ledger, prompt, longest), None
     if memory["fits"]:
         unwritten = described or twin == "sparse"
         rates = machine.rates if machine else measure_target_rates() if unwritten else measure_rates(store)
-        known = store, rates, memory, rows, machine is not None
+        known = store, rates, memory, prompt.rows, machine is not None
         speed = _canvas_speed(unloaded, *known) if unloaded and unloaded.diffusion else _token_speed(blueprint, *known)
         speed = {"kind": "bound" if machine else "prediction", **speed, "rates": asdict(rates)}
     name = str(source) if described else hub_origin(folder)[0] or str(folder)

@@ -41,6 +41,6 @@ def test_a_bound_follows_the_hit_rate_and_not_the_callers_memory(monkeypatch):
     for module in ("loading.engine", "planning.plan"):
         monkeypatch.setattr(f"firewing.{module}.footprint", lambda: 10**10)
     target = TargetOnM1()
-    assert target.speed(SHARES["original"])["slots"] > 300
+    assert target.speed(SHARES["original"])["slots"] > 150
     half, none = (target.speed(SHARES["original"], rate)["bound"] for rate in (0.5, 0))
     assert half == pytest.approx(2 * none) and "borrowed from figures that carloslfu/slotstream" in bound_caption()

@@ -7,15 +7,19 @@ __all__ = ['Q8', 'Q6', 'Q4', 'SHARES', 'PROCESS_BYTES', 'TargetOnM1', 'target_sp
 from dataclasses import replace
 from typing import Any
 
-from ...base.settings import settings
-from ...base.sizes import parse_size
 from ...loading.blueprint import Blueprint
 from ...loading.engine import draw_up_ledger
-from ...loading.ledger import PassDemand
+from ...loading.ledger import Ledger, PassDemand, pass_demand
 from ...loading.target import target_catalog
-from ...ops.backend import using
-from ...planning.rates import machine_profile
-from ...planning.speed import decode_seconds, load_of, routing_of
+from ...planning.rates import Machine, machine_profile
+from firewing.planning.speed import (
+    PEAK_SHARE,
+    decode_seconds,
+    likely_prefill_seconds,
+    load_of,
+    prefill_seconds,
+    routing_of,
+)
 from ..caching.bounds import Bandwidths, Sizes, seconds
 from ..caching.mixed import ZSTD_DECODE_RATE, ZSTD_SIZE
 from ..gates.fidelity import limit
@@ -39,23 +43,32 @@ PROCESS_BYTES = 150_000_000
 
 
 class TargetOnM1:
-    """Prices formats for the target on the M1, without drafts."""
+    """Prices formats for the target without drafts, on the M1 or on another machine."""
 
-    def __init__(self) -> None:
-        blueprint, machine = Blueprint(target_catalog()), machine_profile("m1-mini-16gb")
+    def __init__(self, machine: Machine | None = None, a_mac: bool = True) -> None:
+        blueprint, machine = Blueprint(target_catalog()), machine or machine_profile("m1-mini-16gb")
         self.store, self.routing = blueprint.expert_store(), routing_of(blueprint.catalog.config)
-        budget, context = parse_size(settings()["gates"]["footprint"]), int(limit("decode_prompt_tokens"))
-        with using("mlx"):  # the form that a Mac runs
-            ledger = draw_up_ledger(blueprint, self.store, budget, PROCESS_BYTES)
-        self.load, self.rates = load_of(blueprint, self.store, context), machine.rates
-        self.cache_bytes = ledger.slots(PassDemand(context)) * ledger.slot
+        self.context, self.rates = int(limit("decode_prompt_tokens")), machine.rates
+        self.original = draw_up_ledger(blueprint, self.store, machine.budget, PROCESS_BYTES, a_mac)
+        self.load = load_of(blueprint, self.store, self.context)
+
+    def ledger(self, share: Sizes) -> Ledger:
+        dense, slot = int(share.dense * self.original.dense), int(share.expert * self.original.slot)
+        return replace(self.original, dense=dense, slot=slot, loaded=PROCESS_BYTES + dense)
+
+    def prompt(self, share: Sizes) -> PassDemand:
+        return pass_demand(self.ledger(share), self.context, self.context)
+
+    def first_token(self, share: Sizes, reached: float = PEAK_SHARE) -> float:
+        """The estimated seconds of a prompt that fills the context."""
+        times = prefill_seconds(self.load, self.rates, self.store, self.context, self.prompt(share).rows, True)
+        return likely_prefill_seconds(times[0] * share.stored, times[1], reached)
 
     def speed(self, share: Sizes, hit_rate: float | None = None) -> dict[str, Any]:
         """Tokens a second, at this hit rate or else at the borrowed one."""
         store, load, uses = self.store, self.load, self.store.layers * self.store.top
-        dense = int(share.dense * load.dense_bytes)
+        dense, slots = int(share.dense * load.dense_bytes), self.ledger(share).slots(PassDemand(self.context))
         sizes = Sizes(dense + load.context_bytes, share.expert * store.slot_bytes, share.stored * store.slot_bytes)
-        slots = int(min((self.cache_bytes + load.dense_bytes - dense) // sizes.expert, store.layers * store.experts))
         hit_rate = self.routing.hit_rate(store, slots) if hit_rate is None else hit_rate
         rates, reads = Bandwidths(self.rates.disk, self.rates.memory, decode=ZSTD_DECODE_RATE), uses * (1 - hit_rate)
         least = seconds(sizes, rates, 1, uses, reads, reads * (sizes.stored < sizes.expert))

@@ -1,0 +1,54 @@
+"""What the Mac's path asks of a GPU, counted on a narrow twin of the target."""
+
+from dataclasses import replace
+
+import pytest
+
+from firewing.api.unloaded import UnloadedModel
+from firewing.loading.engine import Engine
+from firewing.loading.ledger import PassDemand
+from firewing.loading.twins import NARROW, real_width_config, write_twin
+from firewing.ops.backend import cpu_kernels
+from firewing.research.quantization.target_bounds import SHARES, TargetOnM1
+from firewing.research.timing.counts import counting, decode_counts, prompt_counts, reads_ahead, visits_of
+
+REAL_HEADS = {"linear_num_key_heads": 16, "linear_num_value_heads": 48}  # for which MLX has a kernel
+
+
+@pytest.fixture(scope="module")
+def twin(tmp_path_factory):
+    config = real_width_config(4, **NARROW | REAL_HEADS | {"hidden_size": 64, "indexer_budget": 64})
+    write_twin(folder := tmp_path_factory.mktemp("twin"), config)
+    return folder
+
+
+@pytest.fixture
+def engine(twin):
+    (engine := Engine(UnloadedModel(twin).blueprint)).slot_limit = 600
+    yield engine
+    engine.close()
+
+
+def test_a_decoded_layer(engine):
+    _, with_ngrams, deltanet, attention = layers = decode_counts(engine, context=300)
+    assert deltanet["kernels"] <= 31 and attention["kernels"] <= 36 and with_ngrams["kernels"] <= 78
+    assert all(layer["waits"] == 1 and layer["submissions"] <= 3 for layer in layers)
+
+
+def test_a_prompts_waits_grow_with_its_blocks_and_not_with_its_rows(engine):
+    short, long = (prompt_counts(engine, PassDemand(rows, rows, 0, rows // 2), 60) for rows in (512, 2048))
+    assert short["widenings"] == long["widenings"] == 2
+    assert long["waits"] <= 1.1 * short["waits"] and 12 * long["waits"] < 3000
+
+
+@pytest.mark.parametrize("format", ["lossless", "q8", "q4"])
+def test_the_target_reads_an_8k_prompt_in_one_pass_of_large_blocks(format):
+    assert replace(TargetOnM1().prompt(SHARES[format]), extra=0) == PassDemand(8192, 8192, 0, 2048)
+
+
+@pytest.mark.skipif(not cpu_kernels(), reason="compares with the CPU kernels")
+def test_it_reads_ahead_as_the_cpu_does(engine):
+    engine.slot_limit = 160
+    on_the_cpu = reads_ahead(engine, visits := visits_of(engine, range(12)), pause=0.03)
+    with counting():
+        assert reads_ahead(engine, visits, pause=0.03) > 0.8 * on_the_cpu > 100
