@@ -46,6 +46,7 @@ _MODULES = {
     "chat": "chat",
     "serve": "serve",
     "plan": "plan",
+    "doctor": "doctor",
     "checkpoints": "census lock verify pack twin",
     "evidence": "check score bench gates publish figures",
     "trial": "cases trial audit",
