@@ -14,6 +14,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
   apple-silicon:
     # Bit-identity is promised on the CPU only, so this runs the tests that hold a Mac to a tolerance.
@@ -24,5 +25,11 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: ./test tests/ops/test_metal.py tests/storage/test_forms.py tests/checkpoint/test_lock.py tests/planning/test_plan.py tests/api/test_bad_input.py
-      - run: .venv/bin/firewing generate "Explain how an SSD works." --memory 1GB --max-tokens 32
+      - run: >
+          ./test tests/ops/test_metal.py tests/storage/test_forms.py tests/loading/test_packs.py
+          tests/loading/test_releases.py tests/checkpoint/test_lock.py tests/planning/test_plan.py tests/api/test_bad_input.py
+      - run: .venv/bin/firewing doctor
+      - name: Granite in 1 GB, against transformers' tokens
+        run: |
+          .venv/bin/firewing generate "Explain how an SSD works." --memory 1GB --max-tokens 32
+          ./test tests/research/test_score.py -k exact_granite

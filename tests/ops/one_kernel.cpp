@@ -1,0 +1,50 @@
+// Runs the kernel that the first argument names. The others are its own: numbers, and a file for each array.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "instruction_set.cpp"
+#include "pool.cpp"
+#include "weights.h"
+
+using namespace firewing;
+
+struct Arguments {
+  char** next;
+  Index last_size = 0;
+
+  template <class T>
+  T take() {
+    if constexpr (std::is_pointer_v<T>) {
+      const int file = open(*next++, O_RDWR);
+      return static_cast<T>(mmap(nullptr, last_size = lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+    } else if constexpr (std::is_same_v<T, Matrix>) {
+      const Matrix m{.format = take<Format>(), .rows = take<Index>(), .cols = take<Index>(), .scale_format = take<Format>(),
+                     .bits = take<int>(), .group = take<int>()};
+      const Index offsets[]{take<Index>(), take<Index>(), take<Index>()};
+      const auto memory = take<const uint8_t*>();
+      return placed<Index>(m, memory, last_size, offsets);
+    } else if constexpr (std::is_same_v<T, std::vector<Expert>>) {
+      return {{take<Matrix>(), take<Matrix>(), take<Matrix>()}};
+    } else if constexpr (std::is_same_v<T, AttentionShape>) {
+      return {take<Index>(), take<Index>(), take<Index>(), take<Index>(), take<Index>(), take<Index>()};
+    } else if constexpr (std::is_same_v<T, DeltaShape>) {
+      return {take<Index>(), take<Index>(), take<Index>(), take<Index>(), take<Index>()};
+    } else {
+      return static_cast<T>(std::atof(*next++));
+    }
+  }
+
+  template <class... T>
+  void call(void (*kernel)(T...)) {
+    std::apply(kernel, std::tuple<std::decay_t<T>...>{take<std::decay_t<T>>()...});  // braces keep the order
+  }
+};
+
+int main(int, char** given) {
+#define KERNEL(name) \
+  if (std::string(given[1]) == #name) return Arguments{given + 2}.call(FIREWING_SET::kernels.name), 0;
+  KERNEL(linear) KERNEL(matrix_rows) KERNEL(expert_mlp) KERNEL(route) KERNEL(norm) KERNEL(activate) KERNEL(attention)
+  KERNEL(select_keys) KERNEL(gated_delta)
+  return 1;
+}

@@ -1,0 +1,140 @@
+"""Code for machines that are not this one: compiled for them, and where there is an emulator, run."""
+
+import shutil
+import subprocess
+import sys
+from functools import partial
+from importlib.util import find_spec
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from conftest import FIXTURES, ROOT
+
+import firewing
+from firewing.ops import cases
+from firewing.ops.metal.launch import FORMATS, source
+from firewing.ops.weights import Matrix
+from firewing.research import doctor
+from firewing.research.parity.metal_shim import parameters_of
+from firewing.research.timing.counts import CountingDevice, counting
+
+ZIG, HERE = [sys.executable, "-m", "ziglang"], ROOT / "tests/ops"
+ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+with_zig = pytest.mark.skipif(not find_spec("ziglang"), reason="needs the ziglang package")
+with_arm = pytest.mark.skipif(not all(map(shutil.which, (ARM_COMPILER, EMULATOR))), reason="needs an Arm emulator")
+
+
+def metal_kernels(monkeypatch, tmp_path):
+    """Each kernel that the doctor's cases and two models launch, with the signature that MLX gives it."""
+    found, launch = {}, CountingDevice.launch
+
+    def noting(device, name, takes, gives, body, *rest, **it):
+        given = zip(takes, it["inputs"], strict=True), zip(gives, it["output_dtypes"], strict=True)
+        constants = "".join(f"enum : int {{ {key} = {value} }};" for key, value in it["template"])
+        found[f"({parameters_of(*map(dict, given), 'const __constant {}*')}) {{{constants}\n{body}\n}}"] = name
+        return launch(device, name, *rest, **it)
+
+    monkeypatch.setattr(CountingDevice, "launch", noting)
+    with counting():
+        for _, case, given in list(doctor.checks_in(tmp_path))[:-1]:
+            case(np.random.default_rng(0), *given)
+        for name in ("qwen-small", "granite-small"):
+            with firewing.load(FIXTURES / name) as model:
+                model.generate(list(range(40)), max_tokens=3, ignore_eos=True, draft="none")
+    return found
+
+
+@with_zig
+def test_every_metal_pointer_keeps_its_address_space(monkeypatch, tmp_path):
+    kernels = metal_kernels(monkeypatch, tmp_path)
+    shipped = {path.stem for path in (ROOT / "kernels/metal").glob("*.metal")}
+    assert {name.split("_")[1] for name in kernels.values()} == shipped | {"glue"}
+    bodies = [f"void kernel{number}{text}" for number, text in enumerate(kernels)]
+    program = "\n".join([(HERE / "spaces.h").read_text(), source("common.h"), *bodies])
+    command = [*ZIG, "clang", "-cc1", "-triple", "spir64", "-x", "clcpp", "-cl-std=clc++2021", "-fsyntax-only"]
+    check = partial(subprocess.run, command, text=True, capture_output=True)
+    assert (result := check(input=program)).returncode == 0, result.stderr
+    assert check(input=program.replace("const device uint* block", "thread const uint* block")).returncode
+
+
+@with_zig
+@pytest.mark.parametrize("name", ["reader", "loader"])
+def test_the_reader_compiles_for_a_mac(name, tmp_path):
+    flags = ["-target", "aarch64-macos", "-std=c++20", "-Wall", "-Werror", "-c", "-o", tmp_path / "out.o"]
+    subprocess.run([*ZIG, "c++", *flags, ROOT / f"kernels/reader/{name}.cpp"], check=True)
+    assert (tmp_path / "out.o").read_bytes()[:8] == bytes.fromhex("cffaedfe0c000001")  # Mach-O, for arm64
+
+
+class Neon:
+    """The NEON kernels under the emulator, behind the signatures of the operations."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        flags = [
+            "-std=c++20",
+            "-O1",
+            "-static",
+            "-pthread",
+            "-ffp-contract=off",
+            "-DFIREWING_SET=neon",
+            "-DFIREWING_NEON",
+        ]
+        command = [ARM_COMPILER, *flags, f"-I{ROOT}/kernels/cpu", HERE / "one_kernel.cpp", "-o", folder / "run"]
+        subprocess.run(command, check=True)
+
+    def words(self, value):
+        if isinstance(value, Matrix):
+            e, offsets = value.encoding, (*value.offsets, 0, 0)[:3]
+            about = FORMATS.index(e.format), e.rows, e.cols, FORMATS.index(e.scale_format), e.bits, e.group
+            return [*about, *offsets, *self.words(value.buffer)]
+        if np.isscalar(value):
+            return [float(value)]
+        np.array(value).tofile(file := self.folder / f"{id(value)}.bin")
+        return [file]
+
+    def run(self, name, given, *shapes, whole=0):
+        outputs = [np.full(shape, -9, np.int32 if i < whole else np.float32) for i, shape in enumerate(shapes)]
+        words = [word for value in (*given, *outputs) for word in self.words(value)]
+        subprocess.run([EMULATOR, self.folder / "run", name, *map(str, words)], check=True)
+        return [np.fromfile(self.folder / f"{id(it)}.bin", it.dtype).reshape(it.shape) for it in outputs]
+
+    def linears(self, x, matrices):
+        return [self.run("linear", (x, len(x), it), (len(x), it.encoding.rows))[0] for it in matrices]
+
+    def matrix_rows(self, matrix, ids):
+        return self.run("matrix_rows", (matrix, ids, len(ids)), (len(ids), matrix.encoding.cols))[0]
+
+    def expert_mlp(self, x, bank, rows, chosen):
+        return self.run("expert_mlp", (x, *bank.experts[0], rows, chosen, len(rows), 0), x.shape)[0]
+
+    def route(self, logits, top, normalize):
+        return self.run("route", (logits, *logits.shape, top, normalize), *[(len(logits), top)] * 2, whole=1)
+
+    def attention(self, listed, q, keys, values, visible, scale):
+        sizes = *q.shape[:2], *keys.shape, listed * visible.shape[1]
+        return self.run("attention", (q, keys, values, visible, *sizes, scale), q.shape)[0]
+
+    def select_keys(self, q, blocks, first, size, top):
+        given = q, blocks, *q.shape, first, size, top
+        return self.run("select_keys", given, (len(q), (top + 1) * size - 1), whole=1)[0]
+
+    def gated_delta(self, q, k, v, decay, beta, state):
+        sizes = *q.shape[:2], *state.shape
+        return self.run("gated_delta", (q, k, v, decay, beta, state, *sizes), v.shape, state.shape)
+
+
+@with_arm
+def test_the_neon_kernels_meet_the_doctors_cases(tmp_path, monkeypatch):
+    neon, random = Neon(tmp_path), np.random.default_rng(0)
+    for name in ("linears", "matrix_rows", "expert_mlp", "route", "select_keys", "gated_delta"):
+        monkeypatch.setattr(doctor, name, getattr(neon, name))
+    for listed, name in enumerate(("span_attention", "listed_attention")):
+        monkeypatch.setattr(doctor, name, partial(neon.attention, listed))
+    checks = [check for check in doctor.checks_in(tmp_path) if check[0] not in ("mixing", "a whole model")]
+    errors = {name: cases.difference(case(random, *given)) for name, case, given in checks}
+    x, gain = (mx.array(random.normal(size=shape)) for shape in ((3, 67), 67))
+    (normed,) = neon.run("norm", (x, 3, 67, gain, 67, 67, 0.1), x.shape)
+    (gated,) = neon.run("activate", (x, x, x.size, 0), x.shape)
+    errors["rows"] = cases.difference([(normed, mx.fast.rms_norm(x, gain, 0.1)), (gated, x * x * mx.sigmoid(x))])
+    assert len(errors) >= 18 and max(errors.values()) < cases.TOLERANCE, errors
