@@ -63,7 +63,7 @@ def check(
     json: Json = False,
 ) -> None:
     """Compare each component with transformers, on the model's own weights."""
-    from firewing.research.parity.check import check_stages, first_difference, stage_table, tolerance
+    from firewing.research.parity.check import TOLERANCE, check_stages, first_difference, stage_table
 
     budget = budget_of(memory)
     with progress_bar() as progress:
@@ -78,10 +78,10 @@ def check(
         path = _save(record, command)
     if json:
         report = {"model": name, "mode": mode, "ok": not first, "first_difference": first, "rungs": stages}
-        print_json(report | {"tolerance": tolerance(), "peak_memory_bytes": peak_footprint(), "evidence": path})
+        print_json(report | {"tolerance": TOLERANCE, "peak_memory_bytes": peak_footprint(), "evidence": path})
     else:
         write(text_table([row | {"layers": " ".join(map(str, row["layers"]))} for row in stages]))
-        write(f"\nEvery rung agrees with transformers, within {tolerance()}.\n" * (not first))
+        write(f"\nEvery rung agrees with transformers, within {TOLERANCE}.\n" * (not first))
         write(f"Saved {path}\n" * save)
     if failure:
         raise FirewingError(failure)

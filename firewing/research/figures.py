@@ -16,7 +16,7 @@ from .gates.fidelity import figures
 from .quantization.frontier import measured_frontier
 from .quantization.scores import published_scores
 from .quantization.target_bounds import SHARES, TargetOnM1
-from .timing.rows import bound_rows, figure, peer_rows, size_rows, speed_rows
+from .timing.rows import beyond_memory_row, bound_rows, figure, peer_rows, size_rows, speed_rows
 
 # %% ../../nbs/research/figures.ipynb #25d9377a
 def _speeds() -> str:
@@ -47,16 +47,21 @@ def _pack_sizes() -> str:
 
 # %% ../../nbs/research/figures.ipynb #cc8c8359
 def _others() -> str:
-    drafts, limits = published("draft speed"), published("limits")
+    drafts, beyond = published("draft speed"), published("beyond memory", "wide-twin")
     score = published(f"score ({published('fidelity of lossless').settings['reference']['sha256'][:12]})")
     exact = figures(score.samples)
     rows = []
     for runs in grouped(speedups(drafts.samples), "task", "memory"):
         gain = f"{figure(run['speedup'] for run in runs):.2f} times plain decoding"
         rows.append((f"[Drafts](nbs/20_speculative.ipynb): {runs[0]['task']}, {runs[0]['memory']}", gain, drafts))
-    for row in bound_rows(limits):
-        share = f"{row['share of the bound']:.2f} of what the {row['bound set by']} allows"
-        rows.append((f"[Decode](nbs/research/timing/limits.ipynb): {row['case']}", share, limits))
+    for model, about in ((None, "Granite"), ("wide-twin", "its wide twin"), ("twin-4", "the target's twin")):
+        for row in bound_rows(limits := published("limits", model)):
+            share = f"{row['share of the bound']:.2f} of what the {row['bound set by']} allows"
+            rows.append((f"[Decode](nbs/research/timing/limits.ipynb): {about}, {row['case']}", share, limits))
+    gain = f"{beyond_memory_row(beyond)['ratio']:.1f} times llama.cpp's speed"
+    rows.append(
+        (f"[The wide twin with {beyond.settings['free']} free](nbs/findings/beyond_memory.ipynb)", gain, beyond)
+    )
     agreement = f"{exact['top1']:.1%} top-1 agreement over {exact['tokens']:,} tokens"
     rows.append(("[Against transformers in float32](nbs/research/gates/verdicts.ipynb)", agreement, score))
     return table([{"Work": work, "Result": result, "Commit": str(it.commit)[:7]} for work, result, it in rows]).data

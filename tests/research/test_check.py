@@ -35,7 +35,7 @@ def test_a_sound_model_agrees(name):
 
 
 @pytest.mark.parametrize("name", ["granite-small", "qwen-small"])
-def test_rounded_activations_are_no_false_alarm(name):
+def test_the_mlx_form_is_held_as_close(name):
     with using("mlx"):
         assert first_difference(check_stages(UnloadedModel(FIXTURES / name))) is None
 
@@ -61,7 +61,7 @@ def from_the_first_rows(call):
 
 
 FAULTS = [
-    ("tokenizer", Tokenizer, "encode", lambda call: lambda self, text, **named: call(self, text.strip(), **named)),
+    ("tokenizer", Tokenizer, "encode", lambda call: lambda self, text, *rest: call(self, text.strip(), *rest)),
     ("tensors", layout, "row_range", from_the_first_rows),
     ("embedding", model.Qwen, "enter", scaled),
     ("n-gram addresses", ngram, "recent_tokens", lambda call: lambda ids, _, *rest: call(ids, [], *rest)),

@@ -71,7 +71,7 @@ def test_a_different_prompt_fails_only_the_tokenizer(model):
 def test_forcing_across_passes_and_blocks(model, monkeypatch):
     ids = np.random.default_rng(0).integers(320, size=60).tolist()
     expected = model.logits(ids[:-1])[24:]
-    monkeypatch.setattr("firewing.loading.engine.pass_rows", lambda *_: 11)
+    monkeypatch.setattr("firewing.loading.ledger.pass_rows", lambda *_: 11)
     monkeypatch.setattr("firewing.research.gates.recording.LOGITS_AT_ONCE", 4 * 320)
     assert np.allclose(np.concatenate(list(forced_logits(model, ids[:25], ids[25:]))), expected, atol=1e-4)
 
