@@ -38,7 +38,7 @@ def expert_mlp(x: mx.array, bank: Bank, rows: mx.array, chosen: mx.array, activa
     if kernels := cpu_kernels():
         return kernels.expert_mlp(x, bank.native, rows, chosen, activation)
     numbers, sources = np.array(chosen).ravel(), np.array(rows).ravel()
-    if on_metal() and (found := metal.expert_mlp(x, bank, sources, numbers, activation)) is not None:
+    if on_metal() and (found := metal.expert_mlp(x, bank, sources.tolist(), numbers.tolist(), activation)) is not None:
         return found
     results = []
     for number in np.unique(numbers):

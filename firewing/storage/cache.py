@@ -43,7 +43,7 @@ class SlotPool:
         self.use(*make_loader(store, reader))
         self.capacity, self.spare, self.shares = 0, 0, [0] * store.layers
         self.follow(FadingCounts)
-        self._matrices: dict[int, tuple[tuple[int, int], Expert]] = {}  # what each slot held when it was last seen
+        self._matrices: dict[int, tuple[Any, Expert]] = {}  # what each slot held when it was last seen
         self._banks: dict[int, Bank] = {}
         self._queued: list[mx.array] = []  # results whose graphs may still be reading slots
 
@@ -65,9 +65,12 @@ class SlotPool:
             self.loader.add(number, self._slots.setdefault(number, Slot(self.store.slot_bytes)).padded)
 
     def _expert(self, layer: int, expert: int, slot: int) -> Expert:
-        if slot not in self._matrices or self._matrices[slot][0] != (layer, expert):
-            matrices = self.store.record(layer, expert).matrices(self._slots[slot])
-            self._matrices[slot] = (layer, expert), Expert(*matrices)
+        """To the lazy forms, an expert is its predecessor in the slot if its matrices lie alike."""
+        key, places, memory = layer * self.store.experts + expert, self.places, self._slots[slot]
+        mark = places.table[key].tobytes() if places and not cpu_kernels() else key
+        if slot not in self._matrices or self._matrices[slot][0] != mark:
+            matrices = places.matrices(key, memory) if places else self.store.record(layer, expert).matrices(memory)
+            self._matrices[slot] = mark, Expert(*matrices)
         return self._matrices[slot][1]
 
     def settle(self) -> None:
@@ -147,7 +150,7 @@ class ExpertCache(SlotPool):
     def mixture(self, x: mx.array, indices: mx.array, weights: mx.array, activation: str) -> mx.array:
         """The weighted sum of each row's experts. It needs the CPU kernels and `places`."""
         try:
-            return cpu_kernels().streamed_mixture(x, indices, weights, self.loader, self.places, activation)
+            return cpu_kernels().streamed_mixture(x, indices, weights, self.loader, self.places.native, activation)
         except self.reader.Failure as failure:
             raise explained(failure, self.store, self.reader) from None
 

@@ -129,8 +129,13 @@ def test_the_mlx_form_decodes_in_bands(name, monkeypatch):
 @pytest.mark.filterwarnings("error")  # a kernel that fails its own check warns, and its stand-in would pass
 def test_metal(name, monkeypatch):
     """Each variant is a compilation, so all but the first take only the product of a few rows."""
-    random, (first, *others), kernel, launched = np.random.default_rng(1), some_variants(name), launch.launch, set()
-    monkeypatch.setattr(launch, "launch", lambda which, *a, **k: launched.add(which) or kernel(which, *a, **k))
+    random, (first, *others), kernel, launched = (
+        np.random.default_rng(1),
+        some_variants(name),
+        launch.Launch.__call__,
+        set(),
+    )
+    monkeypatch.setattr(launch.Launch, "__call__", lambda it, given: launched.add(it.kernel[0]) or kernel(it, given))
     with using("metal") if HAS_METAL else emulated_metal():
         check_products("metal", name, first, random, [1, 6, 40], 37, 568)
         check_products("metal", name, first, random, [2], 5, 13)

@@ -87,7 +87,8 @@ def experts_case(random: np.random.Generator, kinds: tuple[int, int, int], activ
             gate, up, down = experts[number]
             expected.append(_exact(activate(_exact(x[row], gate), activation, _exact(x[row], up)), down))
         stacked = mx.stack(expected)
-    return [(launch_experts(x, list(filter(None, map(slotted, experts))), rows, chosen, activation, tile), stacked)]
+    slots = list(filter(None, map(slotted, experts)))
+    return [(launch_experts(x, slots, rows.tolist(), chosen.tolist(), activation, tile), stacked)]
 
 # %% ../../../nbs/ops/metal/checks.ipynb #59d98478
 def passes(name: str, case: Callable[[], Case]) -> bool:

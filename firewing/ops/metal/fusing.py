@@ -8,14 +8,15 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, wraps
+from dataclasses import dataclass
+from functools import cached_property, partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
 from . import checks
 from .glue import RESHAPES, Glue, Node, Unfusable, glue_for
-from .launch import launch
+from .launch import Launch, prepared
 
 # %% ../../../nbs/ops/metal/fusing.ipynb #8e2df06b
 def listed(result: Any) -> list[mx.array]:
@@ -112,21 +113,26 @@ def _nodes(entries: list[dict[str, Any]]) -> Iterator[Node]:
                     yield Node(name, tuple(shape), entry["name"], inputs, arguments, number)
 
 # %% ../../../nbs/ops/metal/fusing.ipynb #60eb20a4
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     glue: Glue | None
     wanted: list[tuple[str, tuple[int, ...]]]  # by name and shape
     operation: Callable[[mx.array], Any] | None
     results: list[str]
 
+    @cached_property
+    def launch(self) -> tuple[Launch, list[str]]:
+        glue: Any = self.glue
+        name, inputs = f"glue_{zlib.crc32(glue.source.encode()):x}", (f"in{i}" for i in range(len(glue.inputs)))
+        outputs = {f"out{i}": node.shape or (1,) for i, node in enumerate(glue.outputs)}
+        return prepared(name, inputs, outputs, (1, glue.groups), body=glue.source), [it.name for it in glue.outputs]
+
     def inputs(self, known: dict[str, mx.array]) -> list[mx.array]:
         """Adds the glue's results to what is known."""
-        if glue := self.glue:
-            inputs = {f"in{i}": known[name] for i, name in enumerate(glue.inputs)}
-            outputs = {f"out{i}": node.shape or (1,) for i, node in enumerate(glue.outputs)}
-            name = f"glue_{zlib.crc32(glue.source.encode()):x}"
-            made = launch(name, inputs, outputs, (1, glue.groups), body=glue.source)
-            known.update(zip((node.name for node in glue.outputs), made, strict=True))
-        return [known[name].reshape(shape) for name, shape in self.wanted]
+        if self.glue:
+            launch, names = self.launch
+            known.update(zip(names, launch([known[name] for name in self.glue.inputs]), strict=True))
+        return [it if (it := known[name]).shape == shape else it.reshape(shape) for name, shape in self.wanted]
 
 
 class Program(NamedTuple):

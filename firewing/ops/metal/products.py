@@ -4,6 +4,7 @@
 __all__ = ['FEW_ROWS', 'linears', 'matrix_rows', 'expert_mlp']
 
 # %% ../../../nbs/ops/metal/products.ipynb #6923bb91
+from collections import Counter
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -38,21 +39,18 @@ def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array | None:
     return launch_rows(ids, weight.buffer, at) if at and trusted(rows_case, at.kind) else None
 
 # %% ../../../nbs/ops/metal/products.ipynb #6d849753
-def expert_mlp(x: mx.array, bank: Bank, rows: np.ndarray, chosen: np.ndarray, activation: str) -> mx.array | None:
-    used, counts = np.unique(chosen, return_counts=True)
-    if counts.max() > FEW_ROWS:
-        return None
-    tile, alike = 1 if counts.max() == 1 else TILE, dict[tuple[int, int, int], list]()
-    for number in used.tolist():
-        expert = slotted(bank.experts[number])
-        if not (expert and activation in GATES and trusted(experts_case, expert.kinds, activation, tile)):
+def expert_mlp(x: mx.array, bank: Bank, rows: list[int], chosen: list[int], activation: str) -> mx.array | None:
+    counts, alike = Counter(chosen), dict[tuple[int, int, int], list]()
+    for number in counts:
+        if counts[number] > FEW_ROWS or not (expert := slotted(bank.experts[number])):
             return None
         alike.setdefault(expert.kinds, []).append((number, expert))
-    results, order = [], []
+    tile, results, order = 1 if len(counts) == len(chosen) else TILE, [], []
+    if not (activation in GATES and all(trusted(experts_case, kinds, activation, tile) for kinds in alike)):
+        return None
     for some in (group[first : first + SLOTS] for group in alike.values() for first in range(0, len(group), SLOTS)):
-        numbers, experts = zip(*some, strict=True)
-        slots = np.full(len(bank.experts), -1)
-        slots[list(numbers)] = range(len(numbers))
-        order.append(pairs := np.flatnonzero(slots[chosen] >= 0))
-        results.append(launch_experts(x, experts, rows[pairs], slots[chosen[pairs]], activation, tile))
-    return results[0] if len(results) == 1 else mx.concatenate(results)[mx.array(np.argsort(np.concatenate(order)))]
+        slots = {number: slot for slot, (number, _) in enumerate(some)}
+        order += (pairs := [pair for pair, number in enumerate(chosen) if number in slots])
+        given = [expert for _, expert in some], [rows[pair] for pair in pairs], [slots[chosen[pair]] for pair in pairs]
+        results.append(launch_experts(x, *given, activation, tile))
+    return results[0] if len(results) == 1 else mx.concatenate(results)[mx.array(np.argsort(order))]
