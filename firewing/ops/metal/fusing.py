@@ -139,15 +139,14 @@ class Program(NamedTuple):
     constants: dict[str, mx.array]
     arguments: list[str]
     steps: list[Step]
-    kind: type
 
-    def run(self, arrays: Sequence[mx.array]) -> Any:
+    def __call__(self, *arrays: mx.array) -> list[mx.array]:
         known = self.constants | dict(zip(self.arguments, arrays, strict=True))
         for step in self.steps:
             inputs = step.inputs(known)
             if step.operation:
                 known.update(zip(step.results, listed(step.operation(*inputs)), strict=True))
-        return shaped(self.kind, inputs)
+        return inputs
 
 # %% ../../../nbs/ops/metal/fusing.ipynb #181e36e9
 verdicts: dict[str, bool] = {}  # by the source of a kernel
@@ -165,7 +164,7 @@ def _program(work: Callable[..., Any], arrays: Sequence[mx.array], calls: list[C
     nodes, ends = tuple(_nodes(entries)), {it["type"]: it.get(it["type"], ()) for it in entries}
     given, asked = ((name for name, *_ in ends[end]) for end in ("inputs", "outputs"))
     constants = {name: array for name, array in ends["constants"] if array.ndim}
-    program = Program(constants, [next(given) for _ in arrays], [], type(calls[-1].result))
+    program = Program(constants, [next(given) for _ in arrays], [])
     known, origin = constants | dict(zip(program.arguments, arrays, strict=True)), dict[str, str]()
     for node in (node for node in nodes if node.operation in RESHAPES and node.operation != "AsType"):
         origin[node.name] = origin.get(node.inputs[0], node.inputs[0])
@@ -184,15 +183,26 @@ def _program(work: Callable[..., Any], arrays: Sequence[mx.array], calls: list[C
 FUSED_ROWS = 8
 
 
-def run_fused(programs: dict[Any, Program | None], work: Callable[..., Any], *arrays: mx.array) -> Any:
+def _compiled(work: Callable[..., Any], arrays: Sequence[mx.array], calls: list[Call]) -> Callable[..., Any] | None:
+    try:
+        if not (program := _program(work, arrays, calls)):
+            return None
+    except Unfusable:
+        return None
+    compiled, kind, name = mx.compile(program.__call__), type(calls[-1].result), f"program {work.__qualname__}"
+    run = (
+        compiled
+        if checks.passes(name, lambda: list(zip(compiled(*arrays), calls[-1].inputs, strict=True)))
+        else program
+    )
+    return lambda *given: shaped(kind, run(*given))
+
+
+def run_fused(programs: dict[Any, Any], work: Callable[..., Any], *arrays: mx.array) -> Any:
     """`work(*arrays)`, by a program that is kept in `programs`."""
     if _tracer.take or not 0 < len(arrays[0]) <= FUSED_ROWS:
         return work(*arrays)
-    if (key := tuple((array.shape, array.dtype) for array in arrays)) in programs:
-        return program.run(arrays) if (program := programs[key]) else work(*arrays)
-    calls = _calls(work, arrays)
-    try:
-        programs[key] = _program(work, arrays, calls)
-    except Unfusable:
-        programs[key] = None
+    if (key := tuple([(array.shape, array.dtype) for array in arrays])) in programs:
+        return (programs[key] or work)(*arrays)
+    programs[key] = _compiled(work, arrays, calls := _calls(work, arrays))
     return calls[-1].result

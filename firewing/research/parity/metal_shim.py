@@ -94,6 +94,7 @@ def emulated_metal(run: Callable[..., list[mx.array]] = run_on_the_cpu) -> Itera
         with (
             patch("mlx.core.fast.metal_kernel", partial(partial, run)),
             patch("firewing.ops.backend.HAS_METAL", True),
+            patch("mlx.core.compile", (lambda function: function) if run is run_on_the_cpu else mx.compile),
             using("metal"),
         ):
             yield

@@ -49,6 +49,7 @@ class CountingDevice:
     def __init__(self) -> None:
         self.counts, self.widened, self.random = Counter[str](), Counter[int](), np.random.default_rng(0)
         self.unfinished, self.idle = WeakValueDictionary[int, mx.array](), False
+        self.routes = list[tuple[mx.array, int]]()
         self.seconds = 0.0  # of running the stand-ins' graph, which a Mac would not
 
     def note(self, given: Any, waits: bool) -> None:
@@ -79,8 +80,16 @@ class CountingDevice:
     def launch(self, name: str, *_: Any, inputs: list[mx.array], output_shapes: Any, **__: Any) -> list[mx.array]:
         if name != "firewing_route":
             return self.results(inputs, *output_shapes)
-        best = self.random.random(inputs[0].shape).argsort()[:, : output_shapes[0][1]]
-        return mx.depends([mx.array(best, mx.int32), mx.array(np.ones(best.shape))], inputs)
+        self.routes.append((best := mx.array(np.zeros(output_shapes[0], np.int32)), inputs[0].shape[1]))
+        self.choose_anew(self.routes[-1:])
+        return mx.depends([best, mx.array(np.ones(best.shape))], inputs)
+
+    def choose_anew(self, routes: list[tuple[mx.array, int]]) -> None:
+        """In place, since a compiled program keeps the array that it was first given."""
+        for best, experts in routes:
+            np.frombuffer(best, np.int32)[:] = (
+                self.random.random((len(best), experts)).argsort()[:, : best.shape[1]].flat
+            )
 
 # %% ../../../nbs/research/timing/counts.ipynb #682f71e0
 @contextmanager
@@ -128,6 +137,7 @@ def decode_counts(engine: Engine, context: int, tokens: int = 8) -> list[dict[st
         return {**device.counts, "kernels": device.counts["kernels"] + kernels_in(streams + arrays_of(memory)).total()}
 
     def measured(layer: decoder.Layer, following: Any, streams: list[Any], blocks: Any, memory: Any) -> Any:
+        device.choose_anew(device.routes)
         before, x = so_far(streams, memory), run_layer(layer, following, streams, blocks, memory)
         for name, value in so_far(streams, memory).items():
             layers[id(layer)][name] += (value - before[name]) / tokens
