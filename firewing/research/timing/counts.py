@@ -84,12 +84,12 @@ class CountingDevice:
         self.choose_anew(self.routes[-1:])
         return mx.depends([best, mx.array(np.ones(best.shape))], inputs)
 
-    def choose_anew(self, routes: list[tuple[mx.array, int]]) -> None:
-        """In place, since a compiled program keeps the array that it was first given."""
+    def choose_anew(self, routes: list[tuple[mx.array, int]], repeated: float = 0) -> None:
+        """In place, since a compiled program keeps the array that it was first given. A share is always the same."""
         for best, experts in routes:
-            np.frombuffer(best, np.int32)[:] = (
-                self.random.random((len(best), experts)).argsort()[:, : best.shape[1]].flat
-            )
+            top, scores = best.shape[1], self.random.random((len(best), experts))
+            scores[:, : int(repeated * top)] = -1
+            np.array(best, copy=False)[:] = scores.argsort()[:, :top]
 
 # %% ../../../nbs/research/timing/counts.ipynb #682f71e0
 @contextmanager
@@ -124,7 +124,7 @@ def counting() -> Iterator[CountingDevice]:
         yield device
 
 # %% ../../../nbs/research/timing/counts.ipynb #6a336f01
-def decode_counts(engine: Engine, context: int, tokens: int = 8) -> list[dict[str, float]]:
+def decode_counts(engine: Engine, context: int, tokens: int = 8, hit_rate: float = 0) -> list[dict[str, float]]:
     """For each layer, the means over some tokens that follow `context` others. Leaves the engine unfit for use."""
     layers = {id(layer): defaultdict[str, float](float) for layer in engine.network.layers}
     state, run_layer = engine.network.new_state(), decoder.run_layer
@@ -137,7 +137,7 @@ def decode_counts(engine: Engine, context: int, tokens: int = 8) -> list[dict[st
         return {**device.counts, "kernels": device.counts["kernels"] + kernels_in(streams + arrays_of(memory)).total()}
 
     def measured(layer: decoder.Layer, following: Any, streams: list[Any], blocks: Any, memory: Any) -> Any:
-        device.choose_anew(device.routes)
+        device.choose_anew(device.routes, hit_rate)
         before, x = so_far(streams, memory), run_layer(layer, following, streams, blocks, memory)
         for name, value in so_far(streams, memory).items():
             layers[id(layer)][name] += (value - before[name]) / tokens
