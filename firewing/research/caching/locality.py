@@ -40,10 +40,11 @@ def routes_of(folder: Path, ids: Sequence[int], budget: int | None = None) -> di
         layer.route = partial(watch, number)  # type: ignore[method-assign]
     for advance in engine.read_prompt(ids, engine.network.new_state()):
         mx.eval(advance.streams)
-    engine.close()
     seen = [mx.concatenate(inputs[number]) for number in range(len(layers))]
     distances = range(min(5, len(layers)))
-    return {k: np.array([route(x)[0] for route, x in zip(routers[k:], seen, strict=False)]) for k in distances}
+    routes = {k: np.array([route(x)[0] for route, x in zip(routers[k:], seen, strict=False)]) for k in distances}
+    engine.close()
+    return routes
 
 # %% ../../../nbs/research/caching/locality.ipynb #46008b40
 def overlap(a: np.ndarray, b: np.ndarray) -> float:
