@@ -19,10 +19,15 @@ find_package(Threads REQUIRED)
 add_library(firewing_reader STATIC reader/reader.cpp reader/loader.cpp)
 target_link_libraries(firewing_reader PUBLIC Threads::Threads)
 
-# The two modules share MLX's domain, so that each knows the other's classes.
+# The modules share MLX's domain, so that each knows the other's classes.
 nanobind_add_module(reader NB_STATIC NB_DOMAIN mlx reader/bindings.cpp)
 target_link_libraries(reader PRIVATE firewing_reader)
 install(TARGETS reader LIBRARY DESTINATION firewing_kernels)
+
+nanobind_add_module(encoder NB_STATIC NOMINSIZE NB_DOMAIN mlx encoder/search.cpp)
+target_compile_options(encoder PRIVATE -O3 -Wno-psabi)
+target_link_libraries(encoder PRIVATE Threads::Threads)
+install(TARGETS encoder LIBRARY DESTINATION firewing_kernels)
 
 if(APPLE)
   return()  # Metal does the arithmetic there

@@ -42,7 +42,7 @@ Enum named(const std::string& name, std::initializer_list<const char*> names) {
   return Enum(found - names.begin());
 }
 
-Format format_named(const std::string& name) { return named<Format>(name, {"f32", "bf16", "f16", "lossless", "affine", "fp8"}); }
+Format format_named(const std::string& name) { return named<Format>(name, {"f32", "bf16", "f16", "lossless", "affine", "fp8", "trellis"}); }
 
 Activation activation_named(const std::string& name) {
   return named<Activation>(name, {"silu", "sigmoid", "softplus", "exp", "gelu_tanh", "tanh"});

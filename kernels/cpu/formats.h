@@ -31,6 +31,7 @@ inline Index row_bytes(const Matrix& w) {
     case Format::lossless: return w.cols / kLosslessBlock * kLosslessBlockBytes;
     case Format::affine: return w.cols * w.bits / 8;
     case Format::fp8: return w.cols;
+    case Format::trellis: return trellis::row_bytes(w.cols, w.bits);
     default: return 2 * w.cols;
   }
 }
@@ -151,6 +152,59 @@ struct Fp8Rows : StoredRows {
   }
 };
 
+// A trellis matrix is multiplied in its own coordinates. So its input is rotated first, and its results scaled last.
+inline bool is_rotated(const Matrix& w) { return w.format == Format::trellis; }
+inline float row_scale(const Matrix& w, Index row) { return std::bit_cast<float>(uint32_t(load<uint16_t>(w.data + row * row_bytes(w))) << 16); }
+
+// Hadamard's transform of each block, in place. The order of the axes does not matter to it, so it suits a split row too.
+inline void rotate(float* values, Index cols) {
+  for (float* block = values; block < values + cols; block += trellis::kBlock) {
+    for (Index half = kLanes; half < trellis::kBlock; half *= 2)
+      for (Index i = 0; i < trellis::kBlock; i += kLanes)
+        if (!(i & half)) {
+          const Vec a = load(block + i), b = load(block + i + half);
+          store(block + i, a + b), store(block + i + half, a - b);
+        }
+    for (Index i = 0; i < trellis::kBlock; i += kLanes) {
+      Vec value = load(block + i);
+      UNROLL for (uint32_t half = 1; half < kLanes; half *= 2)
+        value = Vec(pick(Bits(value), lane_numbers() ^ half)) + ((lane_numbers() & half) != 0 ? -value : value);
+      store(block + i, value * 0.125f);
+    }
+  }
+}
+
+// Where the windows lie in each step of a block, and their values.
+class TrellisSteps {
+ public:
+  static constexpr Index kSteps = trellis::kBlock / kStep;
+  explicit TrellisSteps(int eighths) : eighths_(eighths) {
+    for (Index step = 0; step < kSteps; ++step) {
+      bytes_[step] = step * kStep * eighths / 64;
+      for (uint32_t odd : {0, 1}) {
+        const Bits ends = (lane_numbers() * 2 + uint32_t(step * kStep + odd + 1)) * uint32_t(eighths) >> 3;
+        fields_[step][odd] = Fields(ends + uint32_t(16 - trellis::kWindow - 8 * bytes_[step]));
+      }
+    }
+  }
+  INLINE Vec value(const uint8_t* block, Index step, bool odd) const {
+    return __builtin_convertvector(byte_sums((fields_[step][odd].at(block + bytes_[step]) & trellis::kMask) * trellis::kMultiplier), Vec);
+  }
+  INLINE Index block_bytes() const { return eighths_; }
+
+ private:
+  Index eighths_, bytes_[kSteps];
+  Fields fields_[kSteps][2];
+};
+
+struct TrellisRows : StoredRows {
+  const TrellisSteps& steps;
+  TrellisRows(const Matrix& w, Index first, const TrellisSteps& steps) : StoredRows(w, first), steps(steps) {}
+  INLINE Vec at(Index row, size_t step, bool odd) const {
+    return steps.value(data + row * stride + step / steps.kSteps * steps.block_bytes(), step % steps.kSteps, odd);
+  }
+};
+
 // The weights of a lossless matrix that its table misses, from row `first` on.
 class Exceptions {
  public:
@@ -222,6 +276,10 @@ void for_each_tile(const Matrix& w, Index begin, Index end, Index tile, const Us
     case Format::bf16: return plain.template operator()<Bf16Rows>();
     case Format::f16: return plain.template operator()<F16Rows>();
     case Format::fp8: return scaled.template operator()<Fp8Rows>();
+    case Format::trellis: {
+      const TrellisSteps steps(w.bits);
+      return walk([&](Index first, Index, Lookahead&) { return TrellisRows(w, first, steps); });
+    }
     case Format::lossless: {
       LosslessWalk lossless(w, begin);
       return walk([&](Index first, Index count, Lookahead& lookahead) { return lossless.rows(first, count, lookahead); });

@@ -1,5 +1,6 @@
 // All kernels for one instruction set. The build compiles this file once for each, naming it in FIREWING_SET.
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <cstring>

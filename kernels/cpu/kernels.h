@@ -9,11 +9,13 @@
 #include <string>
 #include <vector>
 
+#include "trellis.h"
+
 namespace firewing {
 
 using Index = std::ptrdiff_t;
 
-enum class Format { f32, bf16, f16, lossless, affine, fp8 };
+enum class Format { f32, bf16, f16, lossless, affine, fp8, trellis };
 enum class Activation { silu, sigmoid, softplus, exp, gelu_tanh, tanh };
 
 // Vector loads may run this far past a matrix, so its buffer must too.
@@ -30,7 +32,7 @@ struct Matrix {
   const uint8_t* scales = nullptr;  // affine: [rows, cols / group]; fp8: one for each group x group block
   const uint8_t* biases = nullptr;  // affine
   Format scale_format = Format::bf16;
-  int bits = 0, group = 0;
+  int bits = 0, group = 0;  // trellis: the bits are those of eight weights
   Index exceptions = 0;  // lossless
 };
 

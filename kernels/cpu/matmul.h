@@ -9,7 +9,7 @@ constexpr Index kTaskWeights = 64 << 10;     // weights in one task
 
 // Writes value(column) for a whole row, split into the even and odd halves of each step.
 template <class Value>
-INLINE void split_row(Index cols, float* out, const Value& value) {
+INLINE void split_row(Index cols, bool rotated, float* out, const Value& value) {
   for (Index col = 0; col < cols; col += kStep) {
     const Vec a = value(col), b = col + kLanes < cols ? value(col + kLanes) : Vec{};
     store(out + col, evens(a, b));
@@ -18,6 +18,7 @@ INLINE void split_row(Index cols, float* out, const Value& value) {
     store_rounded(out, cols, col, a, b);
 #endif
   }
+  if (rotated) rotate(out, cols);
 }
 
 template <Index kWeights, Index kInputs, class Rows>
@@ -101,16 +102,22 @@ inline void multiply_all(const std::vector<Product>& products) {
       for (Index row = 0; row < w.rows; row += span) tasks.push_back({part, row, std::min(w.rows, row + span)});
     }
   }
-  parallel_for(tasks.size(), [&](Index i) { multiply_range(tasks[i].product, tasks[i].begin, tasks[i].end); });
+  parallel_for(tasks.size(), [&](Index i) {
+    const auto& [product, begin, end] = tasks[i];
+    multiply_range(product, begin, end);
+    for (Index input = 0; is_rotated(*product.w) && input < product.count; ++input)
+      for (Index row = begin; row < end; ++row) product.result(input)[row] *= row_scale(*product.w, row);
+  });
 }
 
-// Splits `count` rows of `cols` values into scratch memory; source(i) is where row i starts.
+// Splits `count` rows of `cols` values into scratch memory; source(i) is where row i starts, and its matrix.
 template <class Source>
 const float* split_inputs(Index count, Index cols, const Source& source) {
   float* inputs = scratch(Scratch::inputs, count * split_stride(cols));
   parallel_rows(count, cols, [&](Index i) {
-    const float* from = source(i);
-    split_row(cols, inputs + i * split_stride(cols), [&](Index col) { return load_some(from + col, cols - col); });
+    const auto [start, w] = source(i);
+    const float* from = start;
+    split_row(cols, is_rotated(*w), inputs + i * split_stride(cols), [&](Index col) { return load_some(from + col, cols - col); });
   });
   return inputs;
 }
@@ -118,9 +125,11 @@ const float* split_inputs(Index count, Index cols, const Source& source) {
 // The same inputs times each of `count` matrices of one width.
 inline void linears(const float* x, Index rows, const Matrix* const* matrices, Index count, float* const* outs) {
   const Index cols = matrices[0]->cols;
+  for (Index i = 1; i < count; ++i)
+    if (is_rotated(*matrices[i]) != is_rotated(*matrices[0])) return linears(x, rows, matrices, i, outs), linears(x, rows, matrices + i, count - i, outs + i);
   for (Index first = 0; first < rows; first += kBatchRows) {
     const Index some = std::min(kBatchRows, rows - first);
-    const float* inputs = split_inputs(some, cols, [&](Index i) { return x + (first + i) * cols; });
+    const float* inputs = split_inputs(some, cols, [&](Index i) { return std::pair(x + (first + i) * cols, matrices[0]); });
     std::vector<Product> products;
     for (Index i = 0; i < count; ++i) products.push_back({matrices[i], inputs, some, outs[i] + first * matrices[i]->rows});
     multiply_all(products);
@@ -138,6 +147,9 @@ inline void matrix_rows(const Matrix& w, const int32_t* ids, Index count, float*
       const float* split = decode_rows(rows, 1, w.cols).data;
       for (Index col = 0; col < w.cols; ++col) out[i * w.cols + col] = split[col / kStep * kStep + col % 2 * kLanes + col % kStep / 2];
     });
+    if (!is_rotated(w)) return;
+    rotate(out + i * w.cols, w.cols);
+    for (Index col = 0; col < w.cols; ++col) out[i * w.cols + col] *= row_scale(w, ids[i]);
   });
 }
 
@@ -151,7 +163,7 @@ inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const
   for (Index first = 0; first < pairs; first += kBatchRows) {
     const Index count = std::min(kBatchRows, pairs - first);
     const int32_t* batch = order.data() + first;
-    const float* inputs = split_inputs(count, width, [&](Index i) { return x + rows[batch[i]] * width; });
+    const float* inputs = split_inputs(count, width, [&](Index i) { return std::pair(x + rows[batch[i]] * width, &experts[chosen[batch[i]]].gate); });
     float *gates = scratch(Scratch::hidden, 2 * count * hidden), *ups = gates + count * hidden;
     float* gated = scratch(Scratch::gated, count * split_stride(hidden));
     std::vector<Product> widening, narrowing;
@@ -164,7 +176,7 @@ inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const
     }
     multiply_all(widening);
     parallel_rows(count, hidden, [&](Index i) {
-      split_row(hidden, gated + i * split_stride(hidden), [&](Index col) {
+      split_row(hidden, is_rotated(experts[chosen[batch[i]]].down), gated + i * split_stride(hidden), [&](Index col) {
         return activated(load_some(gates + i * hidden + col, hidden - col), gate) * load_some(ups + i * hidden + col, hidden - col);
       });
     });

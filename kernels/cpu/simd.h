@@ -63,6 +63,8 @@ INLINE Bits lane_numbers() {
 //   evens, odds(a, b)     every second value of a then b
 //   pick(words, lanes)    words[lanes[i]]
 //   widen8, widen16(p)    kLanes 8-bit or 16-bit values, zero-extended
+//   Fields(starts).at(p)  in each lane, at least 16 bits of memory from bit starts[i] on, within 2 * kLanes bytes
+//   byte_sums(words)      the sum of each lane's four signed bytes
 //   expand_block(...)     64 BF16 values from one block of the lossless form
 #if defined(FIREWING_AVX512)
 
@@ -78,6 +80,12 @@ INLINE Vec odds(Vec a, Vec b) { return _mm512_permutex2var_ps(a, __m512i(lane_nu
 INLINE Bits pick(Bits words, Bits lanes) { return Bits(_mm512_permutexvar_epi32(__m512i(lanes), __m512i(words))); }
 INLINE Bits widen8(const uint8_t* from) { return Bits(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 INLINE Bits widen16(const uint8_t* from) { return Bits(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+INLINE Ints byte_sums(Bits words) { return Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_set1_epi8(1), __m512i(words)), _mm512_set1_epi16(1))); }
+struct Fields {
+  Bits places, shifts;
+  Fields(Bits starts = Bits{}) : places((starts >> 4) * 0x10001 + 0x10000), shifts(starts & 15) {}
+  INLINE Bits at(const uint8_t* from) const { return Bits(_mm512_permutexvar_epi16(__m512i(places), load<__m512i>(from))) >> shifts; }
+};
 INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* out) {
   const __m512i low = load<__m512i>(block), both = _mm512_broadcast_i64x4(load<__m256i>(block + 64));
   const __m512i codes = _mm512_mask_srli_epi32(both, 0xFF00, both, 4) & _mm512_set1_epi8(15);
@@ -98,6 +106,12 @@ INLINE Vec odds(Vec a, Vec b) { return Vec(_mm256_permute4x64_pd(__m256d(_mm256_
 INLINE Bits pick(Bits words, Bits lanes) { return Bits(_mm256_permutevar8x32_epi32(__m256i(words), __m256i(lanes))); }
 INLINE Bits widen8(const uint8_t* from) { return Bits(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
 INLINE Bits widen16(const uint8_t* from) { return Bits(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+INLINE Ints byte_sums(Bits words) { return Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), __m256i(words)), _mm256_set1_epi16(1))); }
+struct Fields {
+  Bits places, shifts;
+  Fields(Bits starts = Bits{}) : places((starts >> 3) * 0x01010101 + 0x03020100), shifts(starts & 7) {}
+  INLINE Bits at(const uint8_t* from) const { return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), __m256i(places))) >> shifts; }
+};
 INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* out) {
   const __m256i highs = _mm256_broadcastsi128_si256(load<__m128i>(table)), both = load<__m256i>(block + 64);
   UNROLL for (int half = 0; half < 2; ++half) {
@@ -118,6 +132,15 @@ INLINE Bits widen16(const uint8_t* from) {
   using Shorts = uint16_t __attribute__((vector_size(8)));
   return __builtin_convertvector(load<Shorts>(from), Bits);
 }
+INLINE Ints byte_sums(Bits words) { return (Ints(words) >> 24) + (Ints(words << 8) >> 24) + (Ints(words << 16) >> 24) + (Ints(words << 24) >> 24); }
+struct Fields {
+  Bits starts;
+  Fields(Bits starts = Bits{}) : starts(starts) {}
+  INLINE Bits at(const uint8_t* from) const {
+    const auto word = [&](int lane) { return load<uint32_t>(from + starts[lane] / 8); };
+    return Bits{word(0), word(1), word(2), word(3)} >> (starts & 7);
+  }
+};
 
 #if defined(FIREWING_NEON)
 INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }

@@ -35,7 +35,7 @@ inline Index gap_of(Index begin, Index end) { return (end - begin) / kStreamRows
 // A stream is told to `start` four rows that lie one gap apart, and then gives each `run` of them to use(row, step, even weights, odd weights).
 // The rows take turns at every step, since each row's sum must wait for its own last term.
 struct Bf16Stream {
-  static constexpr Index kRunBytes = 2 * kRun;
+  static constexpr Index run_bytes = 2 * kRun, kLines = 2;
   const uint8_t* data;
   Bf16Stream(const Matrix& w, Index, Index) : data(w.data) {}
   INLINE void start(Index) {}
@@ -50,7 +50,7 @@ struct Bf16Stream {
 
 // Runs with an exception are rare. They are expanded and mended in memory beforehand.
 struct LosslessStream {
-  static constexpr Index kRunBytes = kLosslessBlockBytes, kMendedBytes = kStreamRows * 2 * kRun;
+  static constexpr Index run_bytes = kLosslessBlockBytes, kLines = 2, kMendedBytes = kStreamRows * 2 * kRun;
   alignas(16) uint8_t table[16];
   const uint8_t* data;
   Index cols, runs, gap;
@@ -71,7 +71,7 @@ struct LosslessStream {
         const Index run = col / kRun;
         uint8_t* to = mended + run * kMendedBytes;
         if (!std::exchange(is_mended[run], 1))
-          for (Index r = 0; r < kStreamRows; ++r) expand_block(table, data + ((first + r * gap) * runs + run) * kRunBytes, to + r * 2 * kRun);
+          for (Index r = 0; r < kStreamRows; ++r) expand_block(table, data + ((first + r * gap) * runs + run) * run_bytes, to + r * 2 * kRun);
         to[2 * (row * kRun + col % kRun) + 1] = high;
       });
   }
@@ -91,7 +91,7 @@ struct LosslessStream {
 // For groups of 64 or more, so that a run has one scale.
 template <int kBits>
 struct AffineStream {
-  static constexpr Index kRunBytes = kRun * kBits / 8;
+  static constexpr Index run_bytes = kRun * kBits / 8, kLines = 1;
   const uint8_t* data;
   AffineRows<kBits> rows;
   Index begin, apart;
@@ -111,9 +111,23 @@ struct AffineStream {
     UNROLL for (Index step = 0; step < kRunSteps; ++step)
       UNROLL for (Index row = 0; row < kStreamRows; ++row) {
         const Vec scale = splat(scales[row * apart + group]), bias = splat(biases[row * apart + group]);
-        const uint8_t* codes = from + row * stride + step * (kRunBytes / kRunSteps);
+        const uint8_t* codes = from + row * stride + step * (run_bytes / kRunSteps);
         use(row, step, rows.value(codes, false, scale, bias), rows.value(codes, true, scale, bias));
       }
+  }
+};
+
+struct TrellisStream : TrellisSteps {
+  static constexpr Index kLines = 1;
+  const Index run_bytes;
+  const uint8_t* data;
+  TrellisStream(const Matrix& w, Index, Index) : TrellisSteps(w.bits), run_bytes(w.bits), data(w.data) {}
+  INLINE void start(Index) {}
+
+  template <class Use>
+  INLINE void run(const uint8_t* from, Index stride, Index, const Use& use) const {
+    UNROLL for (Index step = 0; step < kRunSteps; ++step)
+      UNROLL for (Index row = 0; row < kStreamRows; ++row) use(row, step, value(from + row * stride, step, false), value(from + row * stride, step, true));
   }
 };
 
@@ -122,7 +136,7 @@ void stream_rows(const Product& product, Index begin, Index end) {
   if constexpr (kInputs > 1)
     if (product.count < kInputs) return stream_rows<Stream, kInputs - 1>(product, begin, end);
   Stream stream(*product.w, begin, end);
-  const Index runs = product.w->cols / kRun, bytes = runs * Stream::kRunBytes, apart = split_stride(product.w->cols);
+  const Index runs = product.w->cols / kRun, bytes = row_bytes(*product.w), apart = split_stride(product.w->cols);
   const Index gap = gap_of(begin, end), stride = gap * bytes;
   const uint8_t* turn = stream.data + begin * bytes + stride - kAhead;  // from here on, a quarter looks to the next task's
   for (Index first = begin; first < begin + gap; ++first) {
@@ -130,10 +144,10 @@ void stream_rows(const Product& product, Index begin, Index end) {
     const uint8_t* from = stream.data + first * bytes;
     const float* x = product.inputs;
     stream.start(first);
-    for (Index run = 0; run < runs; ++run, from += Stream::kRunBytes, x += kRun) {
+    for (Index run = 0; run < runs; ++run, from += stream.run_bytes, x += kRun) {
       const uint8_t* ahead = from + (from < turn ? kAhead : kAhead + (kStreamRows - 1) * stride);
       UNROLL for (Index row = 0; row < kStreamRows; ++row)
-        UNROLL for (Index line = 0; line < Stream::kRunBytes; line += 64) __builtin_prefetch(ahead + row * stride + line, 0, 2);
+        UNROLL for (Index line = 0; line < Stream::kLines; ++line) __builtin_prefetch(ahead + row * stride + 64 * line, 0, 2);
       stream.run(from, stride, run, [&](Index row, Index step, Vec even, Vec odd) __attribute__((always_inline)) {
         UNROLL for (Index i = 0; i < kInputs; ++i) {
           const float* pair = x + i * apart + step * kStep;
@@ -156,6 +170,7 @@ inline Index stream_range(const Product& product, Index begin, Index end) {
   const int bits = w.format == Format::affine && w.group >= kRun ? w.bits : 0;
   if (w.format == Format::bf16) stream_rows<Bf16Stream>(product, begin, end);
   else if (w.format == Format::lossless) stream_rows<LosslessStream>(product, begin, end);
+  else if (w.format == Format::trellis) stream_rows<TrellisStream>(product, begin, end);
   else if (bits == 4) stream_rows<AffineStream<4>>(product, begin, end);
   else if (bits == 6) stream_rows<AffineStream<6>>(product, begin, end);
   else if (bits == 8) stream_rows<AffineStream<8>>(product, begin, end);

@@ -32,6 +32,9 @@ Matrix placed(Matrix m, const uint8_t* memory, Index size, std::span<const Offse
   } else if (m.format == Format::fp8) {
     m.data = part(0, rows * cols);
     m.scales = part(1, ((rows + group - 1) / group) * ((cols + group - 1) / group) * scale_bytes);
+  } else if (m.format == Format::trellis) {
+    require(bits >= 16 && bits <= 48 && cols % trellis::kBlock == 0, "unsupported bit width or row length");
+    m.data = part(0, rows * trellis::row_bytes(cols, bits));
   } else if (m.format == Format::lossless) {
     require(cols % kLosslessBlock == 0, "a lossless row is a whole number of blocks");
     uint32_t exceptions;
@@ -46,7 +49,8 @@ Matrix placed(Matrix m, const uint8_t* memory, Index size, std::span<const Offse
 
 inline bool fits(const Expert& it, Index hidden, Index width) {
   const auto is = [](const Matrix& m, Index rows, Index cols) { return m.rows == rows && m.cols == cols; };
-  return is(it.gate, hidden, width) && is(it.up, hidden, width) && is(it.down, width, hidden);
+  const bool same_input = (it.gate.format == Format::trellis) == (it.up.format == Format::trellis);
+  return same_input && is(it.gate, hidden, width) && is(it.up, hidden, width) && is(it.down, width, hidden);
 }
 
 }  // namespace firewing

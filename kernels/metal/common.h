@@ -14,8 +14,8 @@ namespace firewing {
 
 enum : uint { kLanes = 32, kStep = 8, kRows = 4, kNowhere = 0xFFFFFFFFu };
 
-// A kind is format + 16 * bits + 256 * (the format of its scales).
-enum : int { kF32, kBf16, kF16, kLossless, kAffine, kFp8, kNoMatrix };
+// A kind is format + 16 * bits + 1024 * (the format of its scales).
+enum : int { kF32, kBf16, kF16, kLossless, kAffine, kFp8, kTrellis, kNoMatrix };
 
 // A matrix, from its six-word place: rows, columns, log2 of the group, and the byte offsets of three parts.
 struct Weights {
@@ -90,6 +90,8 @@ inline void lossless_step(Weights w, uint position, thread Cursor& cursor, threa
     values[i] = as_type<float>(highs[i] << 24 | (block[stored * 2u + i / 4u] >> (i % 4u * 8u) & 255u) << 16);
 }
 
+inline uint bits_at(const device uint* words, uint bit) { return words[bit / 32u] >> bit % 32u | words[bit / 32u + 1u] << 1 << (31u - bit % 32u); }
+
 // Code i of a step, in a little-endian bit stream.
 template <uint BITS>
 inline uint code_at(const device uint8_t* step, uint i) {
@@ -99,10 +101,25 @@ inline uint code_at(const device uint8_t* step, uint i) {
   return (uint(step[bit / 8u]) | spill) >> (bit % 8u) & mask;
 }
 
+// In the form's own coordinates: the caller rotates the input or the result. A step's windows lie within 64 bits.
+template <uint EIGHTHS>
+inline void trellis_step(Weights w, uint row, uint col, thread float* values) {
+  const uint first = row * (2u + w.cols / 64u * EIGHTHS), inside = first % 4u * 8u;
+  const device uint* words = words_at(w.data) + first / 4u;
+  const float scale = from_16_bits<kBf16>(bits_at(words, inside));
+  const uint start = inside + 4u + col / kStep * EIGHTHS, low = bits_at(words, start), high = bits_at(words, start + 32u);
+  UNROLL for (uint i = 0; i < kStep; ++i) {
+    const uint bit = (i + 1u) * EIGHTHS / 8u;
+    const uint window = bit < 32u ? low >> bit % 32u | high << 1 << (31u - bit % 32u) : high >> bit % 32u;
+    const uint mixed = (window & 0xFFFu) * 0x74D192D7u ^ 0x80808080u, pairs = (mixed & 0x00FF00FFu) + (mixed >> 8 & 0x00FF00FFu);
+    values[i] = (float((pairs + (pairs >> 16)) & 0xFFFFu) - 512.0f) * scale;
+  }
+}
+
 // The step at [row, col]. `cursor` must not have passed it.
 template <int KIND>
 inline void load_step(Weights w, uint row, uint col, thread Cursor& cursor, thread float* values) {
-  enum : int { kFormat = KIND % 16, kBits = KIND / 16 % 16, kScales = KIND / 256 };
+  enum : int { kFormat = KIND % 16, kBits = KIND / 16 % 64, kScales = KIND / 1024 };
   const uint step = row * (w.cols / kStep) + col / kStep;
   if (KIND == kLossless) {
     lossless_step(w, step * kStep, cursor, values);
@@ -110,11 +127,13 @@ inline void load_step(Weights w, uint row, uint col, thread Cursor& cursor, thre
     const uint group = step >> (w.group_shift - 3u);
     const float scale = scale_at<kScales>(w.scales, group), bias = scale_at<kScales>(w.biases, group);
     const device uint8_t* codes = w.data + step * uint(kBits);
-    UNROLL for (uint i = 0; i < kStep; ++i) values[i] = metal::fma(float(code_at<uint(kBits)>(codes, i)), scale, bias);
+    UNROLL for (uint i = 0; i < kStep; ++i) values[i] = metal::fma(float(code_at<uint(kBits) % 16u>(codes, i)), scale, bias);
   } else if (int(kFormat) == kFp8) {
     const uint across = ((w.cols - 1u) >> w.group_shift) + 1u;
     const float scale = scale_at<kScales>(w.scales, (row >> w.group_shift) * across + (col >> w.group_shift));
     UNROLL for (uint i = 0; i < kStep; ++i) values[i] = from_e4m3(code_at<8u>(w.data + step * 8u, i)) * scale;
+  } else if (int(kFormat) == kTrellis) {
+    trellis_step<uint(kBits)>(w, row, col, values);
   } else if (KIND == kF32) {
     UNROLL for (uint i = 0; i < kStep; ++i) values[i] = scale_at<kF32>(w.data, step * kStep + i);
   } else {

@@ -25,6 +25,10 @@ def _random_parts(e: Encoding, random: np.random.Generator) -> list[Any]:
     weights = e.rows * e.cols
     if e.format in PLAIN_TYPES:
         return [values(e.format, weights, 0.1)]
+    if e.format == "trellis":
+        codes = random.integers(256, size=(e.rows, 2 + e.cols // 64 * e.bits), dtype=np.uint8)
+        codes[:, 1] = 0x3A
+        return [codes]
     size = 64 + weights * 12 // 8 if e.format == "lossless" else weights * (e.bits or 8) // 8
     codes = random.integers(256, size=size, dtype=np.uint8)
     if e.format == "lossless":
@@ -55,7 +59,8 @@ WIDTH = 320
 
 def _encoding(kind: int, rows: int, cols: int) -> Encoding:
     format = FORMATS[kind % 16]
-    return Encoding(format, rows, cols, kind // 16 % 16, 32 * (format in ("affine", "fp8")), FORMATS[kind // 256])
+    group = {"affine": 32, "fp8": 32, "trellis": 64}.get(format, 0)
+    return Encoding(format, rows, cols, kind // 16 % 64, group, FORMATS[kind // 1024])
 
 
 def _exact(x: mx.array, matrix: Matrix) -> mx.array:

@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['LANES', 'FORMATS', 'GROUP_ROWS', 'TILE', 'MATRICES', 'NO_MATRIX', 'SLOTS', 'GATES', 'source', 'kernel', 'Launch',
-           'prepared', 'launch', 'words', 'Placed', 'placed', 'launch_linears', 'launch_rows', 'Slotted', 'slotted',
-           'launch_experts']
+           'prepared', 'launch', 'words', 'Placed', 'turned', 'is_rotated', 'placed', 'launch_linears', 'launch_rows',
+           'Slotted', 'slotted', 'launch_experts']
 
 # %% ../../../nbs/ops/metal/launch.ipynb #69d675a4
 import math
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from .. import backend
-from ..weights import Encoding, Expert, Matrix
+from ..weights import Encoding, Expert, Matrix, rotated
 
 # %% ../../../nbs/ops/metal/launch.ipynb #4f9973da
 LANES = 32
@@ -75,7 +75,7 @@ def words(*sizes: int) -> mx.array:
     return mx.array([*sizes, *[0] * (8 - len(sizes))], mx.uint32)
 
 # %% ../../../nbs/ops/metal/launch.ipynb #7766bc3d
-FORMATS = ["f32", "bf16", "f16", "lossless", "affine", "fp8"]
+FORMATS = ["f32", "bf16", "f16", "lossless", "affine", "fp8", "trellis"]
 
 
 class Placed(NamedTuple):
@@ -90,8 +90,17 @@ def _placed(e: Encoding, offsets: tuple[int, ...]) -> Placed | None:
     if e.group and (e.group < 8 or e.group & e.group - 1):
         return None
     kind = FORMATS.index(e.format)
-    kind += 16 * e.bits * (e.format == "affine") + 256 * FORMATS.index(e.scale_format) * (e.format in ("affine", "fp8"))
+    kind += 16 * e.bits + 1024 * FORMATS.index(e.scale_format) * (e.format in ("affine", "fp8"))
     return Placed(kind, (e.rows, e.cols, max(0, e.group.bit_length() - 1), *(*offsets, 0, 0)[:3]))
+
+
+def turned(x: mx.array, kind: int) -> mx.array:
+    """The kernels see a trellis matrix in its own coordinates. This goes to them, or back."""
+    return rotated(x) if is_rotated(kind) else x
+
+
+def is_rotated(kind: int) -> bool:
+    return kind % 16 == FORMATS.index("trellis")
 
 
 def placed(matrix: Matrix) -> Placed | None:
@@ -117,15 +126,15 @@ def _linears(shape: tuple[int, ...], tile: int, *own: Placed) -> tuple[Launch, m
 
 def launch_linears(x: mx.array, weights: Sequence[Matrix], tile: int) -> list[mx.array]:
     """float32 x [..., cols] times each of some transposed matrices that have a place, `tile` inputs at a time."""
-    product, places, ends = _linears(shape := x.shape, tile, *map(placed, weights))
-    out = product([x, places, *([weight.buffer for weight in weights] * MATRICES)[:MATRICES]])
+    product, places, ends = _linears(shape := x.shape, tile, *(own := [*filter(None, map(placed, weights))]))
+    out = product([turned(x, own[0].kind), places, *([weight.buffer for weight in weights] * MATRICES)[:MATRICES]])
     return [part.reshape(*shape[:-1], -1) for part in mx.split(out[0], ends[:-1])] if ends[1:] else out
 
 
 def launch_rows(ids: mx.array, buffer: mx.array, at: Placed) -> mx.array:
     """Rows `ids` (int32, not empty) of a matrix, in float32."""
     inputs = {"ids": ids, "bytes": buffer, "place": words(*at.place, ids.size)}
-    return launch("rows", inputs, {"out": (ids.size, at.place[1])}, (1, ids.size), KIND=at.kind)[0]
+    return turned(launch("rows", inputs, {"out": (ids.size, at.place[1])}, (1, ids.size), KIND=at.kind)[0], at.kind)
 
 # %% ../../../nbs/ops/metal/launch.ipynb #1c883e9c
 SLOTS, GATES = 12, {"silu": 1, "gelu_tanh": 2}
@@ -143,6 +152,8 @@ def slotted(expert: Expert) -> Slotted | None:
     """How the kernels see an expert, or None if they cannot read it."""
     gate, up, down = map(placed, expert)
     if not (gate and up and down and expert.gate.buffer is expert.up.buffer is expert.down.buffer):
+        return None
+    if is_rotated(gate.kind) != is_rotated(up.kind):
         return None
     return Slotted(expert.gate.buffer, (gate.kind, up.kind, down.kind), gate.place + up.place + down.place)
 
@@ -170,6 +181,7 @@ def launch_experts(
             four = (pairs[first : first + tile] + [pairs[first : first + tile][-1]] * TILE)[:TILE]
             jobs.append([number, *four, *[rows[pair] for pair in four], *experts[number].places])
     bound = [mx.array(jobs, mx.uint32), *([expert.buffer for expert in experts] * SLOTS)[:SLOTS]]
-    for half in _halves(experts[0].kinds, *experts[0].places[:2], len(jobs), len(rows), GATES[activation], tile):
-        (x,) = half([x, *bound])
+    halves = _halves(kinds := experts[0].kinds, *experts[0].places[:2], len(jobs), len(rows), GATES[activation], tile)
+    for half, kind in zip(halves, kinds[1:], strict=True):
+        (x,) = half([turned(x, kind), *bound])
     return x

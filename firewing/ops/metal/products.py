@@ -16,6 +16,7 @@ from firewing.ops.metal.launch import (
     MATRICES,
     SLOTS,
     TILE,
+    is_rotated,
     launch_experts,
     launch_linears,
     launch_rows,
@@ -31,11 +32,12 @@ FEW_ROWS = 16
 def linears(x: mx.array, weights: Sequence[Matrix]) -> list[mx.array] | None:
     kinds, tile = tuple(at.kind for at in map(placed, weights) if at), 1 if x.size == x.shape[-1] else TILE
     suits = 0 < x.size <= FEW_ROWS * x.shape[-1] and len(kinds) == len(weights) <= MATRICES
+    suits &= len(set(map(is_rotated, kinds))) == 1
     return launch_linears(x, weights, tile) if suits and trusted(linear_case, kinds, tile) else None
 
 
 def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array | None:
-    at = placed(weight) if ids.size and weight.encoding.format in ("lossless", "fp8") else None
+    at = placed(weight) if ids.size and weight.encoding.format in ("lossless", "fp8", "trellis") else None
     return launch_rows(ids, weight.buffer, at) if at and trusted(rows_case, at.kind) else None
 
 # %% ../../../nbs/ops/metal/products.ipynb #6d849753

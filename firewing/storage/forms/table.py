@@ -12,6 +12,7 @@ from .form import FLOAT_FORMATS, Form, Tensors
 from .fp8 import BlockFp8
 from .lossless import Lossless
 from .plain import Bytes, Plain
+from .trellis import Trellis
 from ..records import Stored
 
 # %% ../../../nbs/storage/forms/table.ipynb #c27d0df4
@@ -21,6 +22,7 @@ FORMS: dict[str, Form] = {
         *map(Plain, FLOAT_FORMATS.values()),
         Lossless(),
         Affine(),
+        Trellis(),
         BlockFp8(),
         Bytes(),
     )
