@@ -164,17 +164,19 @@ def load(
     *,
     norms: str | None = None,
     progress: Progress = no_progress,
+    prompts_from: Source = None,
 ) -> Model:
     """Load a Hub id or a checkpoint folder; without one, the default model.
 
     `memory` caps the whole process, as in "1GB" or "12GiB". Without it, Firewing plans from the memory that is free.
     `norms`, "raw" or "shifted", says how an MLX conversion stores its norms. By default its values tell.
     `progress(step, done, total)` is told of downloading, loading and reading prompts.
+    `prompts_from` is the exact checkpoint of a modified pack, whose experts then read every prompt.
     """
     budget = None if memory is None else parse_size(memory)
     _make_way(source, budget, progress)
     try:
-        return Model(UnloadedModel(source, progress, norms), budget, progress)
+        return Model(UnloadedModel(source, progress, norms, prompts_from), budget, progress)
     except BudgetError as error:
         raise error.with_traceback(None) from None
 

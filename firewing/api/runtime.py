@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -51,11 +52,13 @@ class Resident:
                 "FIREWING_COMPRESSED_SHARE does nothing: the cache holds no compressed experts.", stacklevel=2
             )
         with exclusive():
-            self.unloaded, self.progress, self.engine = unloaded, progress, Engine(unloaded.blueprint, memory, progress)
+            self.engine = Engine(unloaded.blueprint, memory, progress, prompts=unloaded.exact)
+        self.unloaded, self.progress = unloaded, progress
         self.drafters, self.prefixes = Drafters(self.engine, progress), Prefixes()
         self.engine.kept, self._closed, self._begun = self.prefixes, False, 0
         self._running: Stream[Any] | None = None
-        self._catalogs, self._thread = [unloaded.blueprint.catalog], threading.local()
+        self.catalogs = [it.catalog for it in (unloaded.blueprint, unloaded.exact) if it]
+        self._drafting, self._thread = list[Catalog](), threading.local()
 
     def _end_stream(self, why: str = OVERTAKEN) -> None:
         if self._running is not None:
@@ -64,7 +67,7 @@ class Resident:
 
     def require_unchanged(self) -> None:
         """Refuse to go on if the files of the model, or of the request's drafter, are not those that were loaded."""
-        for catalog in self._catalogs:
+        for catalog in (*self.catalogs, *self._drafting):
             require_unchanged(catalog)
 
     def _begin(self, prompt: int, answer: int, drafters: Sequence[Catalog] = ()) -> str:
@@ -72,7 +75,7 @@ class Resident:
             raise RequestError(CLOSED)
         self.unloaded.check_length(prompt, answer)
         self._end_stream()
-        self._begun, self._catalogs[1:] = self._begun + 1, drafters
+        self._begun, self._drafting = self._begun + 1, list(drafters)
         self.require_unchanged()
         return f"a context this long: {describe_context(prompt, answer)}"
 
@@ -254,9 +257,10 @@ def logit_rows(
     runtime._admit(len(ids), 0, extra, runtime.unloaded.media_input(prompt, len(ids)))
 
     def rows() -> Generator[np.ndarray, None, None]:
-        done = 0
+        done, read = 0, partial(runtime.engine.read_prompt, state=network.new_state(), extra=extra)
+        passes = chain(read(prompt), read(more, answer=True)) if runtime.engine.exact and more else read(ids)
         with runtime._settled():
-            for advance in runtime.engine.read_prompt(ids, network.new_state(), extra):
+            for advance in passes:
                 for first in range(max(0, skip - done), len(advance.streams), step):
                     logits = finite(network.logits(advance.streams[first : first + step]))
                     runtime.require_unchanged()

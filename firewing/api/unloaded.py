@@ -24,6 +24,7 @@ from ..diffusion.settings import Settings
 from ..loading.blueprint import locate_model, read_blueprint
 from ..loading.media import MediaInput, StreamedTower
 from ..loading.norms import chosen_norms
+from ..loading.prompts import check_pair
 
 # %% ../../nbs/api/unloaded.ipynb #67755555
 class Checked(NamedTuple):
@@ -48,10 +49,15 @@ def describe_context(prompt: int, answer: int) -> str:
 class UnloadedModel:
     """A checkpoint that has been found and checked, but not read."""
 
-    def __init__(self, source: Source, progress: Progress = no_progress, norms: str | None = None) -> None:
+    def __init__(
+        self, source: Source, progress: Progress = no_progress, norms: str | None = None, prompts_from: Source = None
+    ) -> None:
         norms = chosen_norms(norms)
         self.folder = locate_model(source, progress)
         self.blueprint = read_blueprint(self.folder, norms)
+        self.exact = None if prompts_from is None else read_blueprint(locate_model(prompts_from, progress), norms)
+        if self.exact:
+            check_pair(self.blueprint, self.exact)
         self.prompter = Prompter(self.folder, self.blueprint.network.vocab_size)
         self.turns = Turns(self.prompter)
         self.defaults = default_options(self.folder, self.blueprint.catalog.config, self.prompter.tokenizer)

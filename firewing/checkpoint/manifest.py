@@ -55,6 +55,7 @@ class Manifest:
     tensors: dict[str, list[Any]]  # the source's, as name: [dtype, shape]
     side_files: dict[str, int]  # name: checksum
     files: list[Entry]  # name, size, checksum, header (a record) and units
+    fitting: Entry | None = None  # of a compact pack: its bits, and the checksum of its calibration
 
 
 def record_name(unit: Entry, number: int) -> str:
@@ -92,6 +93,11 @@ class _File(Struct, forbid_unknown_fields=True):
     units: list[_Unit]
 
 
+class _Fitting(Struct, forbid_unknown_fields=True):
+    bits: float
+    calibration: Count | None
+
+
 class _Manifest(Struct, forbid_unknown_fields=True):
     version: int
     format: str
@@ -100,6 +106,7 @@ class _Manifest(Struct, forbid_unknown_fields=True):
     tensors: dict[str, tuple[str, list[_Size]]]
     side_files: dict[_Name, Count]
     files: list[_File]
+    fitting: _Fitting | None = None
 
 # %% ../../nbs/checkpoint/manifest.ipynb #862a05be
 def _check_shape(value: dict[str, Any], path: Path) -> None:
@@ -123,7 +130,7 @@ def _text(value: Any) -> bytes:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    value = {"version": VERSION, **asdict(manifest)}
+    value = {"version": VERSION, **{key: it for key, it in asdict(manifest).items() if it is not None}}
     with atomic_file(folder / MANIFEST_FILE) as file:
         file.write(_text({**value, "checksum": checksum(_text(value))}))
 
@@ -135,7 +142,7 @@ def read_manifest(folder: Path) -> Manifest:
     if value.pop("checksum", None) != checksum(_text(value)):
         raise damaged(path, "manifest", "fails its checksum, which covers every value and the order of the keys")
     _check_shape(value, path)
-    return Manifest(*(value[field.name] for field in fields(Manifest)))
+    return Manifest(**{field.name: value[field.name] for field in fields(Manifest) if field.name in value})
 
 # %% ../../nbs/checkpoint/manifest.ipynb #24d5a319
 def _check_data_file(path: Path, file: Entry) -> None:

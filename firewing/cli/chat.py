@@ -20,7 +20,17 @@ from ..api.unloaded import UnloadedModel
 from ..base.errors import FirewingError, RequestError, quoted
 from ..chat.tokenizer import valid_text
 from .generate import Effort, ParseSpecial, ShowCanvas, Thinking, canvas_view, show, summary
-from .terminal import Json, Memory, ModelName, budget_of, harmless, print_json, progress_bar, write
+from firewing.cli.terminal import (
+    Json,
+    Memory,
+    ModelName,
+    PromptsFrom,
+    budget_of,
+    harmless,
+    print_json,
+    progress_bar,
+    write,
+)
 
 # %% ../../nbs/cli/chat.ipynb #8e85ab11
 FENCE = '"""'
@@ -123,6 +133,7 @@ def chat(
     json: Json = False,
     parse_special: ParseSpecial = False,
     diffusion: dict[str, Any] | None = None,
+    prompts_from: PromptsFrom = None,
 ) -> None:
     """Talk with a model in the terminal."""
     options: dict[str, Any] = dict(max_tokens=max_tokens, temperature=temperature, seed=seed, draft=draft)
@@ -131,7 +142,10 @@ def chat(
     )
     Options().with_changes(options)
     budget = budget_of(memory)
-    with progress_bar() as progress, canvas_view(unloaded := UnloadedModel(model, progress), show_canvas) as draw:
+    with (
+        progress_bar() as progress,
+        canvas_view(unloaded := UnloadedModel(model, progress, prompts_from=prompts_from), show_canvas) as draw,
+    ):
         options["observer"] = draw
         if not (unloaded.prompter.tokenizer and unloaded.prompter.template):
             raise RequestError(f"{unloaded.folder} has no tokenizer or no chat template. Use `firewing generate`.")

@@ -10,15 +10,16 @@ from typing import Annotated, Any
 
 import typer
 
+from ..api.packing import check_options, pack_model
 from ..base.errors import CheckpointError, RequestError, quoted
+from ..base.host import peak_footprint
 from ..base.sizes import format_size
 from ..checkpoint.catalog import read_catalog
 from ..checkpoint.lock import Lock
 from ..checkpoint.manifest import is_pack
 from ..checkpoint.sources import is_absent_target, locate
 from ..checkpoint.verification import lock_folder, verify_folder
-from .terminal import Json, Norms, harmless, print_json, print_result, progress_bar
-from ..loading import packer
+from .terminal import Json, Memory, Norms, budget_of, harmless, print_json, print_result, progress_bar
 from ..loading.census import Census, take_census
 from ..loading.packed import open_layout
 from ..loading.target import target_catalog
@@ -143,7 +144,7 @@ def twin(
     print_result(json, result, text + ("It answers like its model, and is for timing." if source else made_up))
 
 # %% ../../nbs/cli/checkpoints.ipynb #65c99532
-FORMAT_HELP = "lossless and zstd change no weight. q8, q6, q5, q4, q3 and q2 are smaller, and run in modified mode."
+FORMAT_HELP = "lossless and zstd change no weight. compact, q8, q6, q5, q4, q3 and q2 are smaller, in modified mode."
 
 
 def pack(
@@ -152,11 +153,23 @@ def pack(
     format: Annotated[str, typer.Option(help=FORMAT_HELP)] = "lossless",
     norms: Norms = None,
     json: Json = False,
+    bits: Annotated[
+        float | None, typer.Option(help="For compact: 2.5 to 6 for an expert's weight. Default: 4.5.")
+    ] = None,
+    calibration: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For compact: text, chats in .jsonl, or none. Default: ours.")
+    ] = None,
+    memory: Memory = None,
 ) -> None:
     """Write a self-contained copy of a model that streams faster."""
-    packer.check_format(format)
+    check_options(format, bits, calibration)
+    options = dict(norms=norms, bits=bits, calibration=calibration, budget=budget_of(memory))
     with progress_bar() as progress:
-        made = packer.pack(locate(model, progress=progress), out.expanduser(), format, progress, norms)
+        made = pack_model(locate(model, progress=progress), out.expanduser(), format, progress, **options)  # type: ignore[arg-type]
     kept = f" | {made.files_kept} data files kept from an earlier run" if made.files_kept else ""
     size = f"{format_size(made.pack_bytes)}, {made.ratio:.3f} of the source"
-    print_result(json, asdict(made), f"{made.output}: {made.format}, {size} | {made.mode} mode{kept}")
+    print_result(
+        json,
+        asdict(made) | {"peak_memory_bytes": peak_footprint()},
+        f"{made.output}: {made.format}, {size} | {made.mode} mode{kept}",
+    )

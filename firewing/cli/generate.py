@@ -28,7 +28,17 @@ from ..base.sizes import format_size
 from ..chat.calls import json_text
 from ..chat.tools import read_format, read_tools
 from .prompt import GivenPrompt, Images, Stdin, Typed, Videos
-from .terminal import Json, Memory, ModelName, budget_of, harmless, print_json, progress_bar, write
+from firewing.cli.terminal import (
+    Json,
+    Memory,
+    ModelName,
+    PromptsFrom,
+    budget_of,
+    harmless,
+    print_json,
+    progress_bar,
+    write,
+)
 from ..diffusion.canvases import Step
 
 # %% ../../nbs/cli/generate.ipynb #4b8424a3
@@ -193,6 +203,7 @@ def generate(
     diffusion: dict[str, Any] | None = None,
     stdin: Stdin = None,
     parse_special: ParseSpecial = False,
+    prompts_from: PromptsFrom = None,
 ) -> None:
     """Answer a prompt, streaming the model's experts from the disk."""
     options: dict[str, Any] = dict(
@@ -210,7 +221,10 @@ def generate(
     refuse_overwriting({"ids": ids, "tools": tools, "schema": schema, **controls})
     budget = budget_of(memory)
     request = (given := GivenPrompt(prompt, ids, image, video, stdin, tools, schema, force_ids, force_windows)).value()
-    with progress_bar() as progress, canvas_view(unloaded := UnloadedModel(model, progress), show_canvas) as draw:
+    with (
+        progress_bar() as progress,
+        canvas_view(unloaded := UnloadedModel(model, progress, prompts_from=prompts_from), show_canvas) as draw,
+    ):
         with room_from(within(budget)):
             checked = unloaded.check(request, options := options | {"observer": draw})
         with Model(unloaded, budget, progress) as loaded:

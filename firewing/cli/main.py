@@ -27,7 +27,7 @@ def _with_norms(command: Callable[..., None]) -> Callable[..., None]:
     from firewing.cli.terminal import Norms
     from firewing.loading.norms import chosen_norms
 
-    if "memory" not in (signature := inspect.signature(command)).parameters:
+    if "memory" not in (signature := inspect.signature(command)).parameters or "norms" in signature.parameters:
         return command
 
     @wraps(command)

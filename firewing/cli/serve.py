@@ -25,7 +25,7 @@ from ..api.pressure import giving_way
 from ..api.unloaded import UnloadedModel
 from ..base.errors import RequestError, quoted
 from .generate import ParseSpecial
-from .terminal import Json, Memory, ModelName, budget_of, print_json, progress_bar
+from .terminal import Json, Memory, ModelName, PromptsFrom, budget_of, print_json, progress_bar
 from ..research.evidence.provenance import describe_model
 
 # %% ../../nbs/cli/serve.ipynb #d9ace87d
@@ -68,6 +68,7 @@ def serve(
     ] = None,
     parse_special: ParseSpecial = False,
     diffusion: dict[str, Any] | None = None,
+    prompts_from: PromptsFrom = None,
 ) -> None:
     """Serve a model to OpenAI's clients, until interrupted."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
@@ -91,7 +92,7 @@ def serve(
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     with listener, progress_bar() as progress:
-        unloaded = UnloadedModel(model, progress)
+        unloaded = UnloadedModel(model, progress, prompts_from=prompts_from)
         forced = [forced_ids(path, unloaded.blueprint.network.vocab_size) for path in force_ids or ()]
         example: Any = [{"role": "user", "content": "Hello"}] if unloaded.prompter.template else [0]
         unloaded.check(example, options | {"force_ids": forced[0]} if forced and unloaded.diffusion else options)

@@ -35,6 +35,7 @@ from ..base.sizes import format_size
 from .blueprint import Blueprint
 from .ledger import PROMPT_SLOTS, Ledger, PassDemand, longest_context, pass_demand, require_room
 from .media import MediaInput
+from .prompts import ExactExperts
 from ..models.decoder import Advance, WorkingBytes
 from ..models.parts import needs
 from ..models.spill import Overflow
@@ -199,6 +200,7 @@ class MemoryKeeper(CacheSizer):
         wire_memory(mx.get_active_memory() + ledger.dense, ledger.budget)
         super().__init__(ledger, store)
         self.pages, self.drafting, self._undrafted = PageFile(), NO_DRAFTING, ledger
+        self.exact: ExactExperts | None = None  # for prompts
         self.media: MediaInput | None = None  # of the request that was admitted last
 
     @property
@@ -224,6 +226,7 @@ class MemoryKeeper(CacheSizer):
         self._undrafted = replace(ledger, process=max(least, others - ledger.reserve // 2), answer=answer)
         self.ledger, self.drafting = drafting.entered_in(self._undrafted, len(self.network.layers)), drafting
         looking, what = (media.peak_bytes, f"{what}, and its pictures") if media else (0, what)
+        looking += self.exact.bytes if self.exact else 0
         require_room(self.ledger, PassDemand(context + drafting.drafts, 1, extra + looking), what, self.advice())
         if (growth := self.ledger.spilled(context) - self.pages.size) > 0:
             require_disk(state_folder(), growth, what, "Free some space, or point FIREWING_CACHE at another disk.")
@@ -249,7 +252,14 @@ class MemoryKeeper(CacheSizer):
 class Engine(MemoryKeeper):
     """A network, its experts and its budget."""
 
-    def __init__(self, blueprint: Blueprint, budget: int | None = None, progress: Progress = no_progress) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        budget: int | None = None,
+        progress: Progress = no_progress,
+        slots: int | None = None,
+        prompts: Blueprint | None = None,
+    ) -> None:
         if next(needs(blueprint.network), None) is None:  # an earlier engine has tied it to its own cache
             blueprint = Blueprint(blueprint.catalog, norms=blueprint.norms)
         super().__init__(blueprint, budget)
@@ -257,6 +267,10 @@ class Engine(MemoryKeeper):
         self.network.spill_to(Overflow(self.pages, self.ledger.resident_tokens))
         self._weights = [(owner, name) for _, owner, name, _ in needs(self.network)]
         blueprint.fill(self.network, self.cache, progress=progress)
+        if prompts:
+            layers = [owner.experts for owner, name in self._weights if name == "experts"]
+            self.exact = ExactExperts(prompts, self.cache, layers)
+        self.slot_limit = slots or self.slot_limit
         self.make_room(PassDemand())
         if self.cache.capacity == self.ledger.all_slots:
             self.cache.read_everything(progress)
@@ -272,10 +286,20 @@ class Engine(MemoryKeeper):
         return self.media.held_bytes
 
     def read_prompt(
-        self, ids: Sequence[int], state: State, extra: int = 0, taps: Sequence[int] = (), watch: Any = None
+        self,
+        ids: Sequence[int],
+        state: State,
+        extra: int = 0,
+        taps: Sequence[int] = (),
+        watch: Any = None,
+        answer: bool = False,
     ) -> Iterator[Advance]:
-        """Advance by many tokens, in as few passes as the budget allows. Drop each result before taking the next."""
-        extra += self._look(len(state), len(state) + len(ids), extra)
+        """Advance by many tokens, in as few passes as the budget allows. Drop each result before taking the next.
+
+        Tokens of an `answer` use the model's own experts, even if prompts do not.
+        """
+        exact = None if answer else self.exact
+        extra += self._look(len(state), len(state) + len(ids), extra) + (exact.bytes if exact else 0)
         context = len(state) + len(ids)
         demand = pass_demand(self.ledger, context, len(ids), self._beside_kept(PassDemand(context, 1, extra)).extra)
         state.reserve(context)
@@ -283,7 +307,9 @@ class Engine(MemoryKeeper):
             self.make_room(replace(demand, extra=extra))
             some = ids[first : first + demand.rows]
             seen = self.media.arguments(len(state), len(some)) if self.media else {}
-            yield self.network.advance(some, state, block=demand.block, taps=taps, watch=watch, **seen)
+            with exact.in_place() if exact else nullcontext():
+                done = [self.network.advance(some, state, block=demand.block, taps=taps, watch=watch, **seen)]
+            yield done.pop()
 
     def step(self, ids: Sequence[int], state: State, tentative: bool = False, taps: Sequence[int] = ()) -> Advance:
         """Advance by a few tokens. For tentative ones `union` counts the distinct experts, in units of one row's."""

@@ -72,7 +72,7 @@ class Worker:
 
     def changed_files(self) -> list[str]:
         """The model's files that are no longer what was loaded. Any thread may ask."""
-        return changed_files(self.runtime.unloaded.blueprint.catalog)
+        return [name for catalog in self.runtime.catalogs for name in changed_files(catalog)]
 
     def _start(self, job: Job) -> tuple[Ask, Iterator[Piece]]:
         self.runtime.make_room(job.parsing_bytes, "a request this large")

@@ -282,7 +282,7 @@ def test_two_jobs_do_not_share_a_folder(tmp_path):
         pack(GRANITE, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["v1-zstd", "v1-q4"])
+@pytest.mark.parametrize("name", ["v1-zstd", "v1-q4", "v1-compact"])
 def test_packs_of_every_version_still_open(name):
     found, expected = firewing.load(FIXTURES / "packs" / name).logits(list(range(8))), FIXTURES / f"packs/{name}.npy"
     assert np.median(np.abs(found - np.load(expected))) < 1e-4

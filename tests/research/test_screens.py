@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import firewing
 from firewing.api.model import runtime_of
+from firewing.loading.calibration import intercepted
 from firewing.ops.weights import Expert, matrix_of
-from firewing.research.caching.traces import intercepted
 from firewing.research.parity.reference import Golden
 from firewing.research.quantization.rounding import error_aware_matrix, feedback, values_of
 from firewing.research.quantization.scores import changed_experts

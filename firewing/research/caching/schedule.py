@@ -16,11 +16,12 @@ import numpy as np
 
 from ...base.errors import BudgetError
 from ...base.sizes import format_size
+from ...loading.calibration import intercepted
 from ...loading.engine import Engine
 from ...loading.ledger import PassDemand
 from ...models.parts import Experts
 from .simulator import Foreknown, Uses
-from .traces import Trace, TraceError, intercepted
+from .traces import Trace, TraceError
 from ...storage.policy import FadingCounts, NewPolicy
 from ...storage.reader import Slot
 

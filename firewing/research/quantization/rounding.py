@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ...loading.calibration import intercepted
 from ...loading.engine import Engine
 from ...models.parts import Experts
 from ...ops.matrix import matrix_rows
 from ...ops.weights import Encoding, Expert, Matrix, matrix_from_parts
-from ..caching.traces import intercepted
 from ...storage.forms.affine import affine_matrix, group_for, packed_codes, quantize
 from ...storage.forms.plain import widened
 

@@ -7,11 +7,12 @@ __all__ = ['folder_bytes', 'packs_of']
 from collections.abc import Iterable
 from pathlib import Path
 
+from ...api.packing import pack_model
 from ...base.errors import FirewingError
 from ...checkpoint.lock import list_files, make_lock, read_lock
 from ...checkpoint.manifest import SOURCE_LOCK_FILE, is_pack, read_manifest
 from ...checkpoint.verification import check_identity
-from ...loading.packer import pack, weights_of
+from ...loading.packer import weights_of
 
 # %% ../../../nbs/research/timing/formats.ipynb #4aab3e83
 def folder_bytes(folder: Path) -> int:
@@ -30,5 +31,5 @@ def packs_of(source: Path, packs: str | Path, formats: Iterable[str]) -> dict[st
         ):
             raise FirewingError(f"{folder} is not the {format} pack of {source}. Name another folder for the packs.")
     for format in (format for format in folders if format not in finished):
-        pack(source, folders[format], format)
+        pack_model(source, folders[format], format)
     return {"original": source} | folders

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ...api.packing import pack_model
 from ...base.errors import CheckpointError, RequestError
 from ...base.files import atomic_file
 from ...base.host import Progress, no_progress, return_freed_memory
@@ -139,7 +140,7 @@ def _pack(trial: Trial) -> str:
     name = f"{describe_model(setup.source)['name'].rpartition('/')[2]}-{setup.format}"
     trial.model = (setup.packs or setup.folder) / name
     if not _is_pack_of(trial.model, setup.source, setup.format):
-        packer.pack(setup.source, trial.model, setup.format, trial.progress)
+        pack_model(setup.source, trial.model, setup.format, trial.progress)
         lock_folder(trial.model, setup.folder / f"{name}.lock", None, trial.progress)
     return f"{name}: {_check_files(trial.model, trial.evidence, None, None, trial.progress)}"
 
