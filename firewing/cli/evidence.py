@@ -26,6 +26,7 @@ from firewing.cli.terminal import (
     Json,
     Memory,
     ModelName,
+    PromptsFrom,
     Save,
     budget_of,
     print_json,
@@ -39,6 +40,7 @@ from ..research.evidence.provenance import describe_model
 from ..research.evidence.records import Evidence, EvidenceError, all_evidence, new_evidence, save_evidence
 from ..research.evidence.reports import command_line, text_table
 from ..research.gates import fidelity
+from ..research.gates.floor import floor_line, noise_floor
 from ..research.gates.responses import ScoreError, read_reference, read_requests, write_reference
 from ..research.gates.verdicts import gate_table
 from ..research.timing.bench import decay, run_bench, summaries
@@ -150,7 +152,12 @@ def _print_scores(report: dict[str, Any]) -> None:
     slices = [*report["slices"].items(), ("overall", report["overall"])]
     write(f"{report['model']}, {report['mode']} mode, against {report['reference']['source']}\n\n")
     write(text_table([{"slice": name, **{key: each[key] for key in columns}} for name, each in slices]) + "\n")
-    write(text_table(report["gates"]) + (f"\nSaved {report['evidence']}\n" if report["evidence"] else ""))
+    write(
+        text_table(report["gates"])
+        + "\n"
+        + floor_line(report["floor"])
+        + (f"\nSaved {report['evidence']}\n" if report["evidence"] else "")
+    )
 
 
 def score(
@@ -168,6 +175,7 @@ def score(
     resume: Annotated[bool, typer.Option("--resume", help="Carry on with an interrupted --record.")] = False,
     save: Save = False,
     json: Json = False,
+    prompts_from: PromptsFrom = None,
 ) -> None:
     """Measure how far a model's distribution is from a frozen reference's."""
     from firewing.research.gates.scoring import score_reference
@@ -175,8 +183,10 @@ def score(
     budget = budget_of(memory)
     if (source or resume or max_tokens) and not record:
         raise ScoreError("--source, --resume and --max-tokens are for a recording. Give the requests with --record.")
-    if record and save:
-        raise ScoreError("--save keeps a scoring, and --record scores nothing. Record first, and then score.")
+    if record and (save or prompts_from):
+        raise ScoreError(
+            "--save and --prompts-from are for a scoring, and --record scores nothing. Record first, and then score."
+        )
     if record:
         if (reference.exists() and not resume) or not reference.parent.is_dir():
             raise ScoreError(f"{reference} already exists, or its folder does not. Name a new file, or add --resume.")
@@ -184,17 +194,23 @@ def score(
         made = _record_from(source or "firewing", reference, requests, model, budget, max_tokens or 64)
         return print_json(made) if json else write(f"Recorded {made['cases']} cases in {reference}\n")
     frozen = read_reference(reference, cases)
-    with progress_bar() as progress, Model(unloaded := UnloadedModel(model, progress), budget) as loaded:
+    with (
+        progress_bar() as progress,
+        Model(unloaded := UnloadedModel(model, progress, prompts_from=prompts_from), budget) as loaded,
+    ):
         samples, mode = score_reference(loaded, frozen, progress), loaded.mode
     name = describe_model(unloaded.folder)["name"]
-    command = command_line("score", reference, model=_named(model), memory=memory, cases=cases)
+    command = command_line(
+        "score", reference, model=_named(model), memory=memory, cases=cases, prompts_from=prompts_from
+    )
     details = {"reference": frozen.about}
     whole = len(samples) == frozen.total  # a part, or another reference, never takes the place of a full scoring
-    experiment = f"score ({frozen.sha256[:12]}{'' if whole else ', in part'})"
+    experiment = f"score ({frozen.sha256[:12]}{'' if whole else ', in part'}{', exact prompts' * bool(prompts_from)})"
     evidence = new_evidence(experiment, "endpoint", "", unloaded.folder, samples, mode=mode, settings=details)
     report = {"model": name, "mode": mode, **details, "overall": fidelity.figures(samples)}
     report["slices"] = fidelity.slice_figures(samples)
     report["gates"] = [asdict(each) for each in fidelity.fidelity_verdicts(samples)]
+    report["floor"] = noise_floor()
     report["evidence"] = _save(evidence, command) if save else None
     print_json(report) if json else _print_scores(report)
 

@@ -25,6 +25,7 @@ from .terminal import Json, Memory, budget_of, print_json, progress_bar, write
 from ..loading.packer import check_format
 from ..research.evidence.records import own_folder, save_evidence
 from ..research.evidence.reports import command_line, command_without_paths, text_table
+from ..research.gates.floor import floor_line, noise_floor
 from ..research.gates.responses import read_reference
 from ..research.gates.verdicts import gate_table
 from ..research.trial.bundle import Bundle, read_bundle
@@ -60,12 +61,13 @@ def bundle_report(bundle: Bundle) -> dict[str, Any]:
     trial, failures = bundle.trial, [f"{it.experiment}: {it.failure}" for it in bundle.records.values() if it.failure]
     about = {"sha256": bundle.sha256, "command": trial.command, "commit": trial.commit, "machine": trial.machine}
     run = {"lock": bundle.lock.digest, "sizes": trial.settings["sizes"], "steps": trial.samples, "failures": failures}
-    return about | run | gate_table(bundle.judged)
+    return about | run | gate_table(bundle.judged) | {"floor": noise_floor()}
 
 
 def print_verdicts(report: dict[str, Any]) -> None:
     write("".join(f"Kept as failed: {failure}\n" for failure in report["failures"]) + "\n")
     print_gates(report)
+    write("\n" + floor_line(report["floor"]))
     write(f"\nThe bundle is sound. Its digest is {report['sha256']}.\n")
 
 

@@ -24,10 +24,11 @@ from ..base.settings import carried_file, settings
 from ..checkpoint.lock import read_lock
 from ..checkpoint.manifest import SOURCE_LOCK_FILE, is_pack
 from ..decode.sampling import check_number
+from ..loading.calibration import intercepted
+from ..loading.ledger import PassDemand
 from ..ops.mixture import expert_mlp, mix
 from ..ops.weights import Bank, Expert, matrix_of
 from ..research.caching.bounds import Sizes
-from ..research.caching.traces import intercepted
 from ..research.evidence.provenance import describe_model
 from ..research.evidence.records import published
 from ..research.gates.fidelity import fidelity_verdicts, figures, limit
@@ -35,7 +36,7 @@ from ..research.gates.recording import ask_firewing, full_request
 from ..research.gates.responses import each_case, file_sha256
 from ..research.gates.scoring import checked_case, score_case
 from ..research.quantization.rounding import each_expert
-from ..research.quantization.scores import interval, published_scores
+from ..research.quantization.scores import intervals, published_scores
 from ..research.quantization.target_bounds import SHARES, TargetOnM1, target_speeds
 
 # %% ../../nbs/lab/quantizers.ipynb #f06315f9
@@ -62,7 +63,8 @@ def _applied(quantizer: Quantizer, weights: np.ndarray, where: str) -> np.ndarra
 class _ChangedExperts:
     """Every expert in float32, in a file. It is called in place of a layer's own experts."""
 
-    def __init__(self, file: IO[bytes], shapes: Sequence[tuple[int, int]], count: int) -> None:
+    def __init__(self, file: IO[bytes], shapes: Sequence[tuple[int, int]], count: int, room: int) -> None:
+        self.kept, self.room = dict[tuple[int, int], Bank](), room
         expert = Expert(*(matrix_of(mx.zeros(shape)) for shape in shapes))
         self.views = [np.array(it.buffer, copy=False)[: 4 * it.encoding.rows * it.encoding.cols] for it in expert]
         self.file, self.count, self.bank = file, count, Bank([expert])
@@ -70,14 +72,21 @@ class _ChangedExperts:
     def seek(self, layer: int, number: int) -> None:
         self.file.seek((layer * self.count + number) * sum(map(len, self.views)))
 
+    def _bank(self, layer: int, number: int) -> Bank:
+        if (layer, number) in self.kept:
+            return self.kept[layer, number]
+        self.seek(layer, number)
+        for view in self.views:
+            self.file.readinto(view)  # type: ignore[attr-defined]
+        if len(self.kept) < self.room:
+            self.kept[layer, number] = Bank([Expert(*(matrix_of(it.values()) for it in self.bank.experts[0]))])
+        return self.bank
+
     def __call__(self, layer: int, own: Any, x: mx.array, indices: mx.array, weights: mx.array, *_: Any) -> mx.array:
         chosen, results = np.array(indices).ravel(), []
         for number in np.unique(chosen).tolist():
-            self.seek(layer, number)
-            for view in self.views:
-                self.file.readinto(view)  # type: ignore[attr-defined]
             rows = mx.array(np.flatnonzero(chosen == number) // indices.shape[1], mx.int32)
-            results.append(expert_mlp(x, self.bank, rows, mx.array([0] * len(rows)), own.activation))
+            results.append(expert_mlp(x, self._bank(layer, number), rows, mx.array([0] * len(rows)), own.activation))
             mx.eval(results[-1])  # before the buffer is filled again
         order = np.argsort(np.argsort(chosen, kind="stable")).reshape(indices.shape)
         return mix(results, mx.array(order, mx.int32), weights)
@@ -95,11 +104,12 @@ def _quantized(model: Model, quantizer: Quantizer, progress: Progress) -> Iterat
     matrix, remedy = 4 * shapes[0][0] * shapes[0][1], "Free some space, or point FIREWING_CACHE at another disk."
     runtime.admit(1, 0)
     runtime.make_room(_WORKING_COPIES * matrix, "a quantizer")
+    spare = runtime.engine.ledger.budget - runtime.engine.ledger.peak(PassDemand())
     require_disk(folder, 3 * matrix * store.layers * store.experts, "the changed experts", remedy)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryFile(dir=folder) as file:
-            changed = _ChangedExperts(file, shapes, store.experts)
+            changed = _ChangedExperts(file, shapes, store.experts, spare // 2 // (3 * matrix))
             for layer in range(store.layers):
                 with runtime.settled():
                     for number, weights in each_expert(runtime.engine, layer, np.arange(store.experts)):
@@ -229,7 +239,7 @@ def score_quantizer(
         for case in answers():
             samples.append(score_case(model, case))
             progress("Scoring", len(samples), total)
-    verdicts, found = fidelity_verdicts(samples), figures(samples) | {"top1_interval": interval(samples, "agrees")}
+    verdicts, found = fidelity_verdicts(samples), figures(samples) | intervals(samples)
     said = {it.gate: it.measured for it in verdicts} | {"Non-inferiority": "tasks are not run"}
     lines = [f"{it.gate:20}{it.status:12}{said[it.gate]}" for it in verdicts]
     name = str(name or getattr(quantizer, "__name__", "yours")).replace("<lambda>", "yours")

@@ -24,15 +24,15 @@ from ...storage.policy import LEAST_SLOTS
 from ...storage.reader import Reader
 
 # %% ../../../nbs/research/parity/reference.ipynb #180f5064
-def reference_model(folder: Path) -> Any:
-    """A whole checkpoint in transformers, in float32."""
+def reference_model(folder: Path, dtype: str = "float32") -> Any:
+    """A whole checkpoint in transformers."""
     import torch
     import transformers
 
     with_vision = "text_config" in read_object(folder / "config.json")
     kind = transformers.AutoModelForImageTextToText if with_vision else transformers.AutoModelForCausalLM
     return kind.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        folder, dtype=getattr(torch, dtype), attn_implementation="eager", experts_implementation="eager"
     ).eval()
 
 # %% ../../../nbs/research/parity/reference.ipynb #4417573c

@@ -15,6 +15,7 @@ from ...base.sizes import parse_size
 from ..evidence.charts import chart_of, grouped, picture
 from ..evidence.records import Evidence, published, recorded
 from ..gates.fidelity import limit
+from ..gates.floor import noise_floor
 from .scores import published_scores, read_scores
 from .target_bounds import bound_caption, target_speeds
 
@@ -29,6 +30,12 @@ EXACT = ("original", "lossless", "zstd")
 def _gate(**at: float) -> Any:
     ((axis, value),) = at.items()
     return chart_of([{"at": value}], "", 480, 280).mark_rule(strokeDash=[4, 3]).encode(**{axis: "at:Q"})
+
+
+def _floor() -> Any:
+    floor = chart_of([{"at": noise_floor()["top1"], "name": "transformers in BF16"}], "", 480, 280).encode(y="at:Q")
+    label = floor.mark_text(align="left", dx=4, dy=-6, color="gray").encode(text="name:N", x=alt.value(0))
+    return floor.mark_rule(color="gray", strokeDash=[1, 2]) + label
 
 
 def _names(base: Any, turned: bool) -> Any:
@@ -49,7 +56,7 @@ def _frontier(points: Sequence[Point], title: str, axis: str, turned: bool = Fal
     bars = base.mark_rule().encode(y="low:Q", y2="high:Q")
     bars += base.mark_rule().encode(x=alt.X("slowest:Q", title=axis), x2="fastest:Q", y="top1:Q")
     dots = base.mark_point(size=60, filled=True).encode(y=y, shape=runs)
-    return dots + bars + _names(base, turned) + _gate(y=limit("top1"))
+    return dots + bars + _names(base, turned) + _gate(y=limit("top1")) + _floor()
 
 # %% ../../../nbs/research/quantization/frontier.ipynb #ca79ca8f
 def point_of(name: str, run: str, score: Mapping[str, Any], speeds: Sequence[float], exact: bool = False) -> Point:

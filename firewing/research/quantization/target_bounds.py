@@ -33,6 +33,7 @@ SHARES = {
     "q8": Sizes(Q8, Q8, Q8),
     "q6": Sizes(Q8, Q6, Q6),
     "q4": Sizes(Q8, Q4, Q4),
+    "compact": Sizes(Q8, Q4, Q4),
     "q8 experts": Sizes(0.75, Q8, Q8),
     "q8/q6 by rank": Sizes(0.75, (Q8 + Q6) / 2, (Q8 + Q6) / 2),
     "q6 experts": Sizes(0.75, Q6, Q6),
