@@ -13,8 +13,9 @@ from .drafts.experiments import speedups
 from .evidence.charts import grouped, table
 from .evidence.records import EvidenceError, published
 from .gates.fidelity import figures
+from .gates.floor import floor_line, noise_floor
 from .quantization.frontier import measured_frontier
-from .quantization.scores import published_scores
+from .quantization.scores import published_scores, score_row
 from .quantization.target_bounds import SHARES, TargetOnM1
 from .timing.rows import beyond_memory_row, bound_rows, figure, peer_rows, size_rows, speed_rows
 
@@ -39,6 +40,13 @@ def _peer() -> str:
         for row in peer_rows(record)
     ]
     return table(rows, record.caption).data
+
+
+def _compact() -> str:
+    names = ("q4", "compact 4.5", "compact 5.5", "compact 5.5 with exact prompts")
+    records = {name: published(f"whole score of {name}") for name in names}
+    rows = [score_row(name, record) | {"commit": str(record.commit)[:7]} for name, record in records.items()]
+    return f"{table(rows).data}\n\n{floor_line(noise_floor()).strip()}"
 
 
 def _pack_sizes() -> str:
@@ -69,7 +77,7 @@ def _others() -> str:
 
 def _target() -> str:
     target, scores, rows = TargetOnM1(), published_scores(), []
-    for name in ("lossless", "q8", "q6", "q4"):
+    for name in ("lossless", "q8", "q6", "q4", "compact"):
         speed = target.speed(SHARES[name])
         higher = target.speed(SHARES[name], speed["hit rate"] + 0.1)
         row = {"Format": f"`{name}`", "Borrowed hit rate": f"{speed['hit rate']:.0%}", "Bound": f"{speed['bound']:.1f}"}
@@ -80,6 +88,7 @@ def _target() -> str:
 
 BLOCKS: dict[str, Callable[[], str]] = {
     "speeds": _speeds,
+    "compact": _compact,
     "llama.cpp": _peer,
     "others": _others,
     "target": _target,

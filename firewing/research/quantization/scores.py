@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['IDEAS', 'SHIPPED', 'changed_experts', 'idea', 'interval', 'intervals', 'score_of', 'recorded_score',
-           'published_scores', 'read_scores', 'formats_named']
+           'published_scores', 'read_scores', 'score_row', 'formats_named']
 
 # %% ../../../nbs/research/quantization/scores.ipynb #cafa0bcf
 import re
@@ -81,6 +81,14 @@ def published_scores() -> dict[str, dict[str, Any]]:
 def read_scores(model: str | None = None) -> dict[str, dict[str, Any]]:
     """The newest score of each format on a model: the reader's own, or else ours."""
     return {name: recorded_score(read_evidence(f"fidelity of {name}", model)) for name in (*SHIPPED, *IDEAS)}
+
+# %% ../../../nbs/research/quantization/scores.ipynb #80ab91c0
+def score_row(name: str, record: Evidence) -> dict[str, Any]:
+    (it,) = record.samples
+    row = {"pack": name, "bits": f"{it['bits']:.2f}", "tokens": f"{it['tokens']:,}"}
+    row["top-1"] = "{:.1%} ({:.1%} to {:.1%})".format(it["top1"], *it["top1_interval"])
+    row["where clear"] = f"{it['clear_top1']:.1%}"
+    return row | {"divergence": "{:.2g} ({:.2g} to {:.2g})".format(it["divergence_mean"], *it["divergence_interval"])}
 
 # %% ../../../nbs/research/quantization/scores.ipynb #9b66b0fe
 def formats_named(text: str) -> list[str]:
