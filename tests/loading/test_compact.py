@@ -107,6 +107,12 @@ def test_conversations_read_alike_however_they_were_saved(tmp_path):
             calibration_texts(prompter, path, 999)
 
 
+def test_calibration_does_not_depend_on_the_clock(copy_of):
+    ((folder := copy_of("granite-small")) / "chat_template.jinja").write_text("{{ strftime_now('%F %T.%f') }}")
+    first, second = (calibration_texts(Prompter(folder, 320), FIXTURES / "calibration.jsonl", 999) for _ in range(2))
+    assert first == second
+
+
 def test_prompts_use_the_exact_experts_and_answers_the_packs(compact, tmp_path):
     pack_model(SMALL, tmp_path, "q3")  # the same dense weights
     with firewing.load(compact, prompts_from=SMALL) as model, firewing.load(tmp_path, prompts_from=SMALL) as other:
