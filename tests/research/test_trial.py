@@ -20,6 +20,7 @@ from firewing.cli.trial import cases
 from firewing.ops.backend import working_set
 from firewing.research.drafts.oracles import with_mtp_head
 from firewing.research.evidence.records import EvidenceError, all_evidence
+from firewing.research.gates.fidelity import figures
 from firewing.research.gates.verdicts import gate_table
 from firewing.research.timing.runs import Outcome, run_fresh
 from firewing.research.trial import probes, steps
@@ -111,6 +112,14 @@ def test_a_stopped_scoring_carries_on_and_a_finished_trial_runs_nothing(setup, m
     outcomes(replace(setup, budget=2 * 10**9))
     assert started[-1].options["done"] == 0  # samples of two budgets never share a record
     read_bundle(setup.folder / "bundle.zip")
+
+
+def test_a_compact_pack_is_made_and_scored_beside_the_floor(setup):
+    found = outcomes(only(setup, "score", reference=FROZEN, format="compact"))
+    assert "granite-small-compact" in found["pack"] and found["score"].startswith("48 tokens")
+    (record,) = (it for it in read_bundle(setup.folder / "bundle.zip").judged if it.experiment == "score (trial)")
+    assert record.mode == "modified" and figures(record.samples)["divergence_mean"] > 1e-6
+    assert 0.9 < firewing_json("audit", setup.folder / "bundle.zip")["floor"]["top1"] < 1
 
 
 def test_a_breach_stops_the_trial_and_stays_in_the_bundle(setup, monkeypatch):
