@@ -20,11 +20,13 @@ namespace {
 #define INLINE inline __attribute__((always_inline))
 
 using Index = std::ptrdiff_t;
-using Vec = float __attribute__((vector_size(32)));
-struct alignas(32) Lanes { Vec of; };
+struct alignas(32) Narrow { float __attribute__((vector_size(32))) of; };
+struct alignas(64) Wide { float __attribute__((vector_size(64))) of; };
+template <class Lanes>
+constexpr Index kLanes = sizeof(Lanes) / sizeof(float);
 
 // A search settles kStretch columns, having looked kAhead further. The fewest bits for a weight, 2, leave the most states.
-constexpr Index kLanes = 8, kStretch = 32, kAhead = 10, kMostStates = 1 << (kWindow - 2);
+constexpr Index kStretch = 32, kAhead = 10, kMostStates = 1 << (kWindow - 2);
 
 const auto kValues = [] {
   std::array<float, kMask + 1> values{};
@@ -42,6 +44,7 @@ struct Job {
 };
 
 // A state is what a window shares with the next. `after` gets the least error of any path that ends in each.
+template <class Lanes, class Vec>
 INLINE void advance(const Lanes* before, int taken, int next, const Vec& wanted, Lanes* after) {
   const Index shared = kMask >> taken;
   for (Index state = 0; state <= kMask >> next; ++state) {
@@ -59,6 +62,7 @@ INLINE void advance(const Lanes* before, int taken, int next, const Vec& wanted,
 }
 
 // The window that `advance` found best for one row and state.
+template <class Lanes>
 INLINE uint32_t best_window(const Lanes* before, int taken, int next, float wanted, Index lane, uint32_t state) {
   uint32_t best = state << next;
   float least = INFINITY;
@@ -69,10 +73,11 @@ INLINE uint32_t best_window(const Lanes* before, int taken, int next, float want
   return best;
 }
 
+template <class Lanes>
 INLINE void encode_rows(const Job& job, Index first, Lanes* costs, Lanes* errors) {
-  const Index lanes = std::min(kLanes, job.rows - first), cols = job.cols, stride = row_bytes(cols, job.eighths);
+  const Index lanes = std::min(kLanes<Lanes>, job.rows - first), cols = job.cols, stride = row_bytes(cols, job.eighths);
   uint8_t* out = job.out + first * stride;
-  uint32_t last[kLanes] = {};
+  uint32_t last[kLanes<Lanes>] = {};
   for (Index lane = 0; lane < lanes; ++lane) last[lane] = (out[lane * stride] | out[lane * stride + 1] << 8) >> (16 - kWindow);
   for (Index col = 0; col < cols; col += kStretch) {
     const Index count = std::min(kStretch + kAhead, cols - col);
@@ -83,7 +88,7 @@ INLINE void encode_rows(const Job& job, Index first, Lanes* costs, Lanes* errors
     for (Index done = 0; job.feedback && done < col; ++done)
       for (Index t = 0; t < count; ++t) wanted[t].of += errors[done].of * job.feedback[done * cols + col + t];
 
-    std::fill_n(costs, (kMask >> job.bits_of(col)) + 1, Lanes{Vec{} + INFINITY});
+    std::fill_n(costs, (kMask >> job.bits_of(col)) + 1, Lanes{Lanes{}.of + INFINITY});
     for (Index lane = 0; lane < lanes; ++lane) costs[last[lane] >> job.bits_of(col)].of[lane] = 0;
     for (Index t = 0; t < count; ++t)
       advance(costs + t * kMostStates, job.bits_of(col + t), job.bits_of(col + t + 1), wanted[t].of, costs + (t + 1) * kMostStates);
@@ -106,15 +111,20 @@ INLINE void encode_rows(const Job& job, Index first, Lanes* costs, Lanes* errors
   }
 }
 
+template <class Lanes>
 INLINE void work(const Job& job, std::atomic<Index>& next) {
   std::vector<Lanes> costs((kStretch + kAhead + 1) * kMostStates), errors(job.cols);
-  for (Index first; (first = next.fetch_add(kLanes)) < job.rows;) encode_rows(job, first, costs.data(), errors.data());
+  for (Index first; (first = next.fetch_add(kLanes<Lanes>)) < job.rows;) encode_rows(job, first, costs.data(), errors.data());
 }
 
-void work_anywhere(const Job& job, std::atomic<Index>& next) { work(job, next); }
+void work_anywhere(const Job& job, std::atomic<Index>& next) { work<Narrow>(job, next); }
 #if defined(__x86_64__)
-__attribute__((target("avx2,fma"))) void work_with_avx2(const Job& job, std::atomic<Index>& next) { work(job, next); }
-auto fastest() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? work_with_avx2 : work_anywhere; }
+__attribute__((target("avx2,fma"))) void work_with_avx2(const Job& job, std::atomic<Index>& next) { work<Narrow>(job, next); }
+__attribute__((target("avx512f,fma"))) void work_with_avx512(const Job& job, std::atomic<Index>& next) { work<Wide>(job, next); }
+auto fastest() {
+  if (__builtin_cpu_supports("avx512f")) return work_with_avx512;
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? work_with_avx2 : work_anywhere;
+}
 #else
 auto fastest() { return work_anywhere; }
 #endif
@@ -132,7 +142,7 @@ void search(Table<const float> values, Table<const float> feedback, int eighths,
   nb::gil_scoped_release released;
   std::atomic<Index> next = 0;
   std::vector<std::thread> others;
-  for (Index i = 1; i < threads && i * kLanes < rows; ++i) others.emplace_back([&] { fastest()(job, next); });
+  for (Index i = 1; i < threads && i * kLanes<Narrow> < rows; ++i) others.emplace_back([&] { fastest()(job, next); });
   fastest()(job, next);
   for (std::thread& other : others) other.join();
 }
