@@ -50,7 +50,30 @@ def room_for(runtime: Runtime, *prompt: Any) -> Iterator[None]:
     with room_from(runtime.make_room):
         yield
 
-# %% ../../nbs/api/model.ipynb #a9c53dd7
+# %% ../../nbs/api/model.ipynb #d8d5d762
+def _logits(runtime: Runtime, prompt: Prompt) -> np.ndarray:
+    prompter, done = runtime.unloaded.prompter, 0
+    with room_for(runtime, prompt):
+        ids = prompter.ids(prompt)
+    blocks = logit_rows(runtime, ids, held=4 * len(ids) * prompter.vocabulary)
+    logits = np.empty((len(ids), prompter.vocabulary), np.float32)
+    for rows in blocks:
+        logits[done : (done := done + len(rows))] = rows
+    return logits
+
+
+def _denoised(runtime: Runtime, prompt_ids: Sequence[int], canvas_ids: Sequence[int], given: Any) -> np.ndarray:
+    if not (unloaded := runtime.unloaded).diffusion:
+        raise RequestError("denoise is for diffusion models. This one writes token by token: use logits.")
+    ids, canvas = (checked_ids(it, unloaded.prompter.vocabulary) for it in (prompt_ids, canvas_ids))
+    check_number("The length of the canvas", len(canvas), 1, MAX_CANVAS, whole=True)
+    model = runtime.denoising(len(ids), len(canvas))
+    with runtime.settled():
+        beliefs = None if given is None else beliefs_from(given, model.values)
+        model.read(ids)
+        return model.logits(np.array(canvas), beliefs)
+
+# %% ../../nbs/api/model.ipynb #b7ddd7a9
 class Model:
     """A loaded model. Make one with `firewing.load`. Threads that share it take turns."""
 
@@ -105,29 +128,14 @@ class Model:
     @exclusive()
     def logits(self, prompt: Prompt) -> np.ndarray:
         """float32 [positions, vocabulary]: row i scores the token that follows the first i + 1."""
-        prompter, done = self._runtime.unloaded.prompter, 0
-        with room_for(self._runtime, prompt):
-            ids = prompter.ids(prompt)
-        blocks = logit_rows(self._runtime, ids, held=4 * len(ids) * prompter.vocabulary)
-        logits = np.empty((len(ids), prompter.vocabulary), np.float32)
-        for rows in blocks:
-            logits[done : (done := done + len(rows))] = rows
-        return logits
+        return _logits(self._runtime, prompt)
 
     @exclusive()
     def denoise(
         self, prompt_ids: Sequence[int], canvas_ids: Sequence[int], self_conditioning_logits: Any = None
     ) -> np.ndarray:
         """float32 [canvas, vocabulary]: one pass of a diffusion model's decoder. Row i scores token i of the canvas."""
-        if not (unloaded := self._runtime.unloaded).diffusion:
-            raise RequestError("denoise is for diffusion models. This one writes token by token: use logits.")
-        ids, canvas = (checked_ids(given, unloaded.prompter.vocabulary) for given in (prompt_ids, canvas_ids))
-        check_number("The length of the canvas", len(canvas), 1, MAX_CANVAS, whole=True)
-        model, given = self._runtime.denoising(len(ids), len(canvas)), self_conditioning_logits
-        with self._runtime.settled():
-            beliefs = None if given is None else beliefs_from(given, model.values)
-            model.read(ids)
-            return model.logits(np.array(canvas), beliefs)
+        return _denoised(self._runtime, prompt_ids, canvas_ids, self_conditioning_logits)
 
     @exclusive()
     def close(self) -> None:

@@ -14,7 +14,7 @@ from ..base.sizes import format_size
 from .terminal import Json, print_result, progress_bar
 from ..research.doctor import examine
 
-# %% ../../nbs/cli/doctor.ipynb #11270c81
+# %% ../../nbs/cli/doctor.ipynb #e624afa1
 def _machine_lines(report: dict[str, Any]) -> list[str]:
     it, most = report["machine"], report["working_set_bytes"]
     versions = ", ".join(f"{name} {version}" for name, version in report["libraries"].items())
@@ -27,7 +27,7 @@ def _machine_lines(report: dict[str, Any]) -> list[str]:
         f"  {versions}" + (f", commit {report['commit']}" if report["commit"] else ""),
     ]
 
-
+# %% ../../nbs/cli/doctor.ipynb #9851d2b0
 def _kernel_lines(checks: list[dict[str, Any]]) -> list[str]:
     sound = [check for check in checks if not check["faults"]]
     worst = max((check["error"] for check in sound), default=0)
