@@ -99,3 +99,11 @@ def qwen_files():
     if not os.environ.get("FIREWING_QWEN_FILES"):
         pytest.skip("set FIREWING_QWEN_FILES to a folder with the files of Qwen3.8-Flash-Next")
     return Path(os.environ["FIREWING_QWEN_FILES"])
+
+
+@pytest.fixture(scope="session")
+def family_files():
+    """A folder with one folder of config and chat template for each published model of the other families."""
+    if not os.environ.get("FIREWING_FAMILY_FILES"):
+        pytest.skip("set FIREWING_FAMILY_FILES to a folder with the files of Qwen3, Qwen3.5, Gemma 4 and gpt-oss")
+    return Path(os.environ["FIREWING_FAMILY_FILES"])
