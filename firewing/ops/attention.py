@@ -12,26 +12,29 @@ from .metal import choices as metal
 from .metal.products import FEW_ROWS
 from .pacing import paced, pieces
 
-# %% ../../nbs/ops/attention.ipynb #57b02f88
+# %% ../../nbs/ops/attention.ipynb #6df600a7
 NARROW_HEAD = 128  # the widest that MLX's own kernel for prompts takes
 
 
-def span_attention(q: mx.array, keys: mx.array, values: mx.array, spans: mx.array, scale: float) -> mx.array:
+def span_attention(
+    q: mx.array, keys: mx.array, values: mx.array, spans: mx.array, scale: float, sinks: mx.array | None = None
+) -> mx.array:
     """q [rows, heads, width] over keys and values [kv_heads, capacity, width].
 
     Query r sees the positions from spans[r, 0] up to, but not including, spans[r, 1].
+    `sinks` [heads] gives each head one more logit, which only joins the softmax's denominator.
     """
     if kernels := cpu_kernels():
-        return kernels.attention(q, keys, values, spans, False, scale)
+        return kernels.attention(q, keys, values, spans, False, scale, sinks)
     ours = on_metal() and (len(q) <= FEW_ROWS or q.shape[2] > NARROW_HEAD)
-    if ours and (found := metal.attention(False, q, keys, values, spans, scale)) is not None:
+    if ours and (found := metal.attention(False, q, keys, values, spans, scale, sinks)) is not None:
         return found
     start, stop = int(np.array(spans)[:, 0].min()), int(np.array(spans)[:, 1].max())
     keys, values, positions = keys[None, :, start:stop], values[None, :, start:stop], mx.arange(start, stop)
     results, size = [], 8 * q.shape[1] * (stop - start)
     for some in pieces(len(q), size):
         mask, queries = (positions >= spans[some, :1]) & (positions < spans[some, 1:]), q[some].swapaxes(0, 1)[None]
-        attended = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask)
+        attended = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask, sinks=sinks)
         results.append(paced(attended[0], size * len(mask)))
     return mx.concatenate(results, axis=1).swapaxes(0, 1)
 

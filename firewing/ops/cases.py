@@ -51,17 +51,24 @@ def select_case(random: np.random.Generator, select_keys: Operation) -> Case:
         expected[row, : len(positions)] = positions
     return [(select_keys(mx.array(q, mx.float32), mx.array(blocks, mx.float32), 200, 3, 7), expected)]
 
-# %% ../../nbs/ops/cases.ipynb #18919d5d
-def attention_case(random: np.random.Generator, attend: Operation, listed: bool, width: int, sharing: int) -> Case:
+# %% ../../nbs/ops/cases.ipynb #fbf06183
+def attention_case(
+    random: np.random.Generator, attend: Operation, listed: bool, width: int, sharing: int, sunk: bool = False
+) -> Case:
     q, (keys, values) = random.normal(size=(18, 2 * sharing, width)), random.normal(size=(2, 2, 40, width))
     starts, positions = random.integers(20, size=(18, 1)), np.arange(40)
     stops = starts + random.integers(1, 21, size=(18, 1))
     scores = np.einsum("rhw,hpw->hrp", q, keys.repeat(sharing, axis=0)) / 8
-    shares = _softmax(np.where((starts <= positions) & (positions < stops), scores, -np.inf))
+    scores = np.where((starts <= positions) & (positions < stops), scores, -np.inf)
+    sinks = random.normal(1, 3, 2 * sharing) if sunk else np.full(2 * sharing, -np.inf)
+    shares = _softmax(np.dstack([scores, np.tile(sinks[:, None], 18)]))[..., :-1]
     expected = np.einsum("hrp,hpw->rhw", shares, values.repeat(sharing, axis=0))
     visible = np.where(starts + positions < stops, starts + positions, -1) if listed else np.hstack([starts, stops])
     given = [(q[:rows], keys, values, visible[:rows].astype(np.int32)) for rows in (1, 18)]
-    return [(attend(*map(mx.array, arrays), 1 / 8), expected[: len(arrays[0])]) for arrays in given]
+    return [
+        (attend(*map(mx.array, arrays), 1 / 8, *[mx.array(sinks)] * sunk), expected[: len(arrays[0])])
+        for arrays in given
+    ]
 
 
 def delta_case(random: np.random.Generator, gated_delta: Operation, key_heads: int, heads: int, width: int) -> Case:

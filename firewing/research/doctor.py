@@ -56,7 +56,7 @@ def products_case(random: np.random.Generator, name: str, *variant: Any) -> case
         case += [(expert_mlp(some, Bank([expert]), mx.arange(rows), mx.zeros(rows, mx.int32)), through[:rows])]
     return case
 
-# %% ../../nbs/research/doctor.ipynb #c1e12128
+# %% ../../nbs/research/doctor.ipynb #b92c0177
 def _streams(folder: Path) -> np.ndarray:
     with Model(UnloadedModel(folder), None) as model, runtime_of(model).settled():
         state, found = (engine := runtime_of(model).engine).network.new_state(), []
@@ -81,6 +81,7 @@ def checks_in(scratch: Path) -> Iterator[tuple[str, Callable[..., cases.Case], t
     yield "mixing", cases.mix_case, (mix, True)
     yield "attention", cases.attention_case, (span_attention, False, 256, 12)
     yield "attention, narrow heads", cases.attention_case, (span_attention, False, 64, 2)
+    yield "attention with sinks", cases.attention_case, (span_attention, False, 64, 8, True)
     yield "sparse attention", cases.attention_case, (listed_attention, True, 256, 12)
     yield "choosing keys", cases.select_case, (select_keys,)
     yield "the delta rule", cases.delta_case, (gated_delta, 16, 48, 128)

@@ -50,6 +50,7 @@ struct AttentionCall {
   const int32_t* visible;
   AttentionShape shape;
   float scale;
+  const float* sinks;  // for each head, the score of one more key whose value is zero; or null
   float* out;
 };
 
@@ -82,6 +83,9 @@ void attend(const AttentionCall& call, Index kv_head, Index first, Index used) {
 
   Vec peaks[kVectors], totals[kVectors] = {};
   for (Vec& peak : peaks) peak = splat(-FLT_MAX);
+  for (Index lane = 0; call.sinks && lane < used; ++lane)
+    if (const float sink = call.sinks[kv_head * group + (first + lane) % group]; sink > -FLT_MAX)
+      peaks[lane / kLanes][lane % kLanes] = sink, totals[lane / kLanes][lane % kLanes] = 1;
   for (Index block = begin / kKeyBlock * kKeyBlock; block < end; block += kKeyBlock) {
     const Index count = std::min(kKeyBlock, end - block);
     const float *keys[kKeyBlock], *values[kKeyBlock];
@@ -122,8 +126,8 @@ void attend(const AttentionCall& call, Index kv_head, Index first, Index used) {
 }
 
 inline void attention(const float* q, const float* keys, const float* values, const int32_t* visible, AttentionShape shape,
-                      float scale, float* out) {
-  const AttentionCall call{q, keys, values, visible, shape, scale, out};
+                      float scale, const float* sinks, float* out) {
+  const AttentionCall call{q, keys, values, visible, shape, scale, sinks, out};
   const Index group = shape.heads / shape.kv_heads, lanes = shape.queries * group;
   const Index run = shape.selected ? group : lanes;  // lanes that read the same list of keys
   const Index per_run = (run + 2 * kLanes - 1) / (2 * kLanes), per_head = lanes / run * per_run;

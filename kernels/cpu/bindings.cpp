@@ -250,16 +250,20 @@ array rope(const array& x, const array& cos, const array& sin) {
   });
 }
 
-array attention(const array& q, const array& keys, const array& values, const array& visible, bool listed, float scale) {
+array attention(const array& q, const array& keys, const array& values, const array& visible, bool listed, float scale,
+                const std::optional<array>& sinks) {
   require_floats({&q, &keys, &values}, 3);
   require(keys.shape() == values.shape() && keys.size() > 0 && keys.shape(2) == q.shape(2) && q.shape(1) % keys.shape(0) == 0,
           "attention: queries, keys and values do not match");
   require(visible.dtype() == mx::int32 && visible.ndim() == 2 && visible.shape(0) == q.shape(0) &&
               (listed ? visible.shape(1) > 0 : visible.shape(1) == 2), "attention: each query needs an int32 span or list");
   const AttentionShape shape{q.shape(0), q.shape(1), keys.shape(0), keys.shape(1), q.shape(2), listed ? visible.shape(1) : 0};
-  return call(q.shape(), {q, keys, values, visible}, [=, size = visible.size(), k = active](const Buffers& b) {
+  require(!sinks || (sinks->dtype() == mx::float32 && sinks->shape() == mx::Shape{q.shape(1)}), "attention: each head needs a float32 sink");
+  std::vector inputs{q, keys, values, visible};
+  if (sinks) inputs.push_back(*sinks);
+  return call(q.shape(), std::move(inputs), [=, size = visible.size(), k = active](const Buffers& b) {
     const auto inside = clamped(b.ints(3), size, listed ? -1 : 0, shape.capacity - listed);
-    k->attention(b.floats(0), b.floats(1), b.floats(2), inside.data(), shape, scale, b.out());
+    k->attention(b.floats(0), b.floats(1), b.floats(2), inside.data(), shape, scale, b.inputs > 4 ? b.floats(4) : nullptr, b.out());
   });
 }
 
@@ -350,7 +354,7 @@ NB_MODULE(cpu, m) {
   m.def("activate", activate, "x"_a, "name"_a, "factor"_a.none());
   m.def("row_dot", row_dot);
   m.def("rope", rope);
-  m.def("attention", attention);
+  m.def("attention", attention, "q"_a, "keys"_a, "values"_a, "visible"_a, "listed"_a, "scale"_a, "sinks"_a.none() = nb::none());
   m.def("select_keys", select_keys);
   m.def("causal_conv", causal_conv);
   m.def("gated_delta", gated_delta);

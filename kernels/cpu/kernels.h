@@ -68,7 +68,7 @@ struct Kernels {
   void (*rope)(const float* x, const float* cos, const float* sin, Index rows, Index heads, Index width, Index pairs,
                float* out);
   void (*attention)(const float* q, const float* keys, const float* values, const int32_t* visible, AttentionShape shape,
-                    float scale, float* out);
+                    float scale, const float* sinks, float* out);
   void (*select_keys)(const float* q, const float* blocks, Index rows, Index heads, Index width, Index first,
                       Index block_size, Index top, int32_t* out);
   void (*causal_conv)(const float* x, const float* taps, Index rows, Index width, Index count, Index dilation, float* out);

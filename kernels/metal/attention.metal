@@ -1,6 +1,7 @@
 // Attention with a running softmax. A SIMD group takes one stretch of a query's keys, for HEADS heads that share them.
 // `out` [rows, heads, stretches, WIDTH] is what each stretch would answer alone, and `logs` the log of its sum of odds.
 // sizes: heads, key heads, capacity, stretches, listed keys in a row (or 0, for spans), the bits of the scale.
+// With SINKS, the first stretch starts with one more key, whose score is its head's sink and whose value is zero.
 // Grid: lanes, rows times stretches, groups of heads.
 enum : uint { kEach = (WIDTH + 31) / 32 };
 const uint lane = thread_index_in_simdgroup, heads = sizes[0], stretches = sizes[3], listed = sizes[4];
@@ -12,7 +13,8 @@ const uint start = listed != 0u ? 0u : uint(visible[2u * row]), stop = listed !=
 const uint length = (stop - start + stretches - 1u) / stretches, first_key = head / (heads / sizes[1]) * sizes[2];
 float query[HEADS][kEach], answer[HEADS][kEach], highest[HEADS], total[HEADS];
 UNROLL for (uint h = 0; h < uint(HEADS); ++h) {
-  highest[h] = firewing::lowest(), total[h] = 0.0f;
+  const bool sunk = SINKS != 0 && stretch == 0u;
+  highest[h] = sunk ? float(sinks[head + h]) : firewing::lowest(), total[h] = sunk ? 1.0f : 0.0f;
   UNROLL for (uint i = 0; i < kEach; ++i) {
     const uint channel = i * firewing::kLanes + lane;
     query[h][i] = channel < uint(WIDTH) ? q[(row * heads + head + h) * uint(WIDTH) + channel] * as_type<float>(sizes[5]) : 0.0f;

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from firewing.base.host import ON_MAC, core_count
 from firewing.models.state import PositionRows
+from firewing.ops import cases
 from firewing.ops.attention import listed_attention, select_keys, span_attention
 from firewing.ops.backend import ROUNDING, extension, forms, using
 from firewing.ops.matrix import linear, matrix_rows
@@ -73,6 +74,15 @@ def test_attention(form, seed, rows, group, width, length):
     with using(form):
         assert_close(span_attention(*map(mx.array, (q, k, v, spans)), 0.2), expected)
         assert_close(listed_attention(*map(mx.array, (q, k, v, listed)), 0.2), expected)
+
+
+@every_form
+@pytest.mark.parametrize(("width", "sharing"), [(64, 8), (256, 2), (512, 8), (21, 3)])
+def test_attention_with_sinks(form, width, sharing):
+    with using(form):
+        case = cases.attention_case(np.random.default_rng(0), span_attention, False, width, sharing, True)
+    assert cases.difference(case) < 1e-5
+    assert form in ("mlx", "metal") or mx.array_equal(case[0][0], case[1][0][:1])
 
 
 @every_form

@@ -111,9 +111,10 @@ class Neon:
     def route(self, logits, top, normalize):
         return self.run("route", (logits, *logits.shape, top, normalize), *[(len(logits), top)] * 2, whole=1)
 
-    def attention(self, listed, q, keys, values, visible, scale):
+    def attention(self, listed, q, keys, values, visible, scale, sinks=None):
         sizes = *q.shape[:2], *keys.shape, listed * visible.shape[1]
-        return self.run("attention", (q, keys, values, visible, *sizes, scale), q.shape)[0]
+        sinks = mx.full(q.shape[1], -mx.inf) if sinks is None else sinks
+        return self.run("attention", (q, keys, values, visible, *sizes, scale, sinks), q.shape)[0]
 
     def select_keys(self, q, blocks, first, size, top):
         given = q, blocks, *q.shape, first, size, top

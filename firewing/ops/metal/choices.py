@@ -39,7 +39,7 @@ def route(logits: mx.array, top: int, normalize: bool) -> tuple[mx.array, mx.arr
 def mix(parts: Sequence[mx.array], order: mx.array, weights: mx.array, plus: mx.array | None) -> mx.array | None:
     return _mix(parts, order, weights, plus) if trusted(mix_case, _mix, plus is not None) else None
 
-# %% ../../../nbs/ops/metal/choices.ipynb #649f2d47
+# %% ../../../nbs/ops/metal/choices.ipynb #1bbd9130
 STRETCHES = 16
 _programs: dict[Any, Any] = {}
 
@@ -50,24 +50,33 @@ def _merged(answers: mx.array, logs: mx.array) -> mx.array:
 
 
 def _attend(listed: bool, together: int, *arguments: Any) -> mx.array:
-    q, keys, values, visible, scale = arguments
+    q, keys, values, visible, scale, *sinks = arguments
     (rows, heads, width), stretches = q.shape, STRETCHES if len(q) <= FEW_ROWS else 1
     sizes = words(heads, *keys.shape[:2], stretches, listed * visible.shape[1], int(np.float32(scale).view(np.uint32)))
     inputs, shape = dict(q=q, keys=keys, values=values, visible=visible, sizes=sizes), (rows, heads, stretches)
     outputs, groups = {"out": (*shape, width), "logs": (*shape, 1)}, (rows * stretches, heads // together)
-    answers, logs = launch("attention", inputs, outputs, groups, WIDTH=width, HEADS=together)
+    inputs["sinks"] = sinks[0] if sinks else q
+    answers, logs = launch("attention", inputs, outputs, groups, WIDTH=width, HEADS=together, SINKS=len(sinks))
     return run_fused(_programs, _merged, answers, logs) if stretches > 1 else answers.reshape(q.shape)
 
 
 _attending: Any = cache(partial(partial, _attend))  # the same function each time, which `trusted` remembers
 
 
-def attention(listed: bool, q: mx.array, keys: mx.array, values: mx.array, visible: mx.array, scale: float) -> Any:
+def attention(
+    listed: bool,
+    q: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    visible: mx.array,
+    scale: float,
+    sinks: mx.array | None = None,
+) -> Any:
     """`listed_attention`, or else `span_attention`."""
     together = max(heads for heads in (1, 2, 3, 4) if q.shape[1] // len(keys) % heads == 0)
-    attend = _attending(listed, together)
-    works = trusted(attention_case, attend, listed, q.shape[2], together)
-    return attend(q, keys, values, visible, scale) if works else None
+    attend, sunk = _attending(listed, together), sinks is not None
+    works = trusted(attention_case, attend, listed, q.shape[2], together, sunk)
+    return attend(q, keys, values, visible, scale, *[sinks] * sunk) if works else None
 
 # %% ../../../nbs/ops/metal/choices.ipynb #13be5ba4
 def _select_some(q: mx.array, blocks: mx.array, first: int, size: int, top: int) -> mx.array:
