@@ -73,12 +73,14 @@ def _denoised(runtime: Runtime, prompt_ids: Sequence[int], canvas_ids: Sequence[
         model.read(ids)
         return model.logits(np.array(canvas), beliefs)
 
-# %% ../../nbs/api/model.ipynb #b7ddd7a9
+# %% ../../nbs/api/model.ipynb #614f06cb
 class Model:
     """A loaded model. Make one with `firewing.load`. Threads that share it take turns."""
 
-    def __init__(self, unloaded: UnloadedModel, memory: int | None, progress: Progress = no_progress) -> None:
-        self._open: Runtime | None = Runtime(unloaded, memory, progress)
+    def __init__(
+        self, unloaded: UnloadedModel, memory: int | None, progress: Progress = no_progress, keep_prefixes: int = 0
+    ) -> None:
+        self._open: Runtime | None = Runtime(unloaded, memory, progress, keep_prefixes)
         self._mode = self._open.engine.mode
 
     @property

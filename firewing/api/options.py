@@ -22,7 +22,7 @@ from ..decode.sampling import Sampling, check_number, default_sampling
 from ..diffusion.settings import SETTING_NAMES
 from ..models.family import MTP_NORMS
 
-# %% ../../nbs/api/options.ipynb #86e1fd28
+# %% ../../nbs/api/options.ipynb #71bbbaf9
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1000
 File = str | PathLike[str]
 
@@ -48,6 +48,7 @@ class GenerateOptions(TypedDict, total=False):
     # Chat
     thinking: bool | None
     reasoning_effort: str | None
+    reasoning_budget: int | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     parse_special: bool | None
@@ -97,7 +98,7 @@ def _plain(given: dict[str, Any]) -> dict[str, Any]:
             given.setdefault(ours, value)
     return given
 
-# %% ../../nbs/api/options.ipynb #720d7d8b
+# %% ../../nbs/api/options.ipynb #1b35c824
 @dataclass(frozen=True)
 class Options:
     sampling: Sampling = Sampling()
@@ -111,6 +112,7 @@ class Options:
     mtp_norm: str = MTP_NORMS[0]
     thinking: bool | None = None  # None: as the template has it
     reasoning_effort: str | None = None
+    reasoning_budget: int | None = None  # tokens of thought, after which it is closed
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool | None = None
     parse_special: bool | None = None  # whether control tokens that messages spell are read as tokens
@@ -132,6 +134,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_number("max_tokens", self.max_tokens, 1, 2**31, whole=True)
+        if self.reasoning_budget is not None:
+            check_number("reasoning_budget", self.reasoning_budget, 0, 2**31, whole=True)
         if self.seed is not None:
             check_number("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
         listed = isinstance(self.stop, list | tuple) and len(self.stop) <= MAX_STOPS

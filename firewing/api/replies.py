@@ -51,7 +51,7 @@ class WindowCounts:
             f"trace windows {self.trace_hits}, misses {self.trace_misses}"
         )
 
-# %% ../../nbs/api/replies.ipynb #d352658d
+# %% ../../nbs/api/replies.ipynb #63d53b3a
 @dataclass(frozen=True)
 class Stats:
     """Measurements of one request."""
@@ -70,8 +70,10 @@ class Stats:
     tokens_per_window: float = 1.0  # A, while decoding
     expert_union: float = 1.0  # U: a window's distinct experts, in units of one token's
     tokens_per_union: float = 1.0  # A/U: above 1, drafting uses fewer experts for each token
+    prefix_from: str | None = None  # "memory" or "disk", if some of the prompt was not read again
+    prefix_miss: str | None = None  # why more of it was read than a conversation's next turn would need
 
-    def __getitem__(self, name: str) -> float:
+    def __getitem__(self, name: str) -> Any:
         return asdict(self)[name]
 
 
@@ -90,6 +92,7 @@ class Reply:
     work: WindowCounts | None = None
     logprobs: list[dict[str, Any]] | None = None  # one for each token, if they were asked for
     geometry: Geometry | None = None  # of a diffusion model
+    stop_string: str | None = None  # the one of `stop` that ended the answer
 
     @property
     def message(self) -> dict[str, Any]:

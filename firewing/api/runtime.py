@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['CLOSED', 'OVERTAKEN', 'PIECES_BETWEEN_LOOKS', 'Resident', 'Admission', 'Runtime', 'logit_rows']
 
-# %% ../../nbs/api/runtime.ipynb #749196b3
+# %% ../../nbs/api/runtime.ipynb #cf26bba6
 import os
 import threading
 import warnings
@@ -26,6 +26,7 @@ from .turns import Turn
 from .unloaded import Checked, UnloadedModel, describe_context
 from ..base.errors import Cancelled, FirewingError, RequestError
 from ..base.host import Progress, no_progress
+from ..base.progress import Tracker
 from ..base.room import SMALL
 from ..checkpoint.catalog import Catalog, require_unchanged
 from ..decode.loop import Request, windows
@@ -35,7 +36,7 @@ from ..loading.engine import NO_DRAFTING, Engine
 from ..loading.ledger import PassDemand
 from ..loading.media import MediaInput
 
-# %% ../../nbs/api/runtime.ipynb #3a1b2970
+# %% ../../nbs/api/runtime.ipynb #76c65a32
 CLOSED = "This model has been closed. Load it again."
 OVERTAKEN = (
     "This answer was cut short, because another request to the same model began before it was read to its end. "
@@ -46,14 +47,16 @@ OVERTAKEN = (
 class Resident:
     """A loaded model, and the one request that it is serving."""
 
-    def __init__(self, unloaded: UnloadedModel, memory: int | None, progress: Progress = no_progress) -> None:
+    def __init__(
+        self, unloaded: UnloadedModel, memory: int | None, progress: Progress = no_progress, cap: int = 0
+    ) -> None:
         if os.environ.get("FIREWING_COMPRESSED_SHARE", "").strip():
             warnings.warn(
                 "FIREWING_COMPRESSED_SHARE does nothing: the cache holds no compressed experts.", stacklevel=2
             )
         with exclusive():
             self.engine = Engine(unloaded.blueprint, memory, progress, prompts=unloaded.exact)
-        self.unloaded, self.progress = unloaded, progress
+        self.unloaded, self.progress = unloaded, Tracker(progress)
         self.drafters, self.prefixes = Drafters(self.engine, progress), Prefixes()
         self.engine.kept, self._closed, self._begun = self.prefixes, False, 0
         self._running: Stream[Any] | None = None
@@ -95,7 +98,7 @@ class Resident:
         self.engine.close()
         self._closed = True
 
-# %% ../../nbs/api/runtime.ipynb #918f4de1
+# %% ../../nbs/api/runtime.ipynb #7b61bd74
 class Admission(Resident):
     """The room in a loaded model for one request."""
 
@@ -124,6 +127,7 @@ class Admission(Resident):
             self.require_unchanged()  # the cause, rather than what came of it
             raise
         finally:
+            self.progress.now = None
             self.engine.cache.settle()
             self.drafters.settle()
             if has_turn():  # else the garbage collector is taking the whole model, on whichever thread it runs

@@ -4,7 +4,7 @@
 __all__ = ['OPTIONS', 'ShowCanvas', 'Thinking', 'ParseSpecial', 'Effort', 'with_canvas_options', 'drawn', 'canvas_view',
            'summary', 'show', 'generate', 'tokenize']
 
-# %% ../../nbs/cli/generate.ipynb #98bf2fba
+# %% ../../nbs/cli/generate.ipynb #c0698654
 import inspect
 import sys
 from collections import deque
@@ -27,7 +27,7 @@ from ..base.room import room_from, within
 from ..base.sizes import format_size
 from ..chat.calls import json_text
 from ..chat.tools import read_format, read_tools
-from .prompt import GivenPrompt, Images, Stdin, Typed, Videos
+from .prompt import GivenPrompt, Images, Stdin, System, Typed, Videos
 from firewing.cli.terminal import (
     Json,
     Memory,
@@ -113,20 +113,21 @@ def canvas_view(unloaded: UnloadedModel, wanted: bool) -> Iterator[Callable[[Ste
     finally:
         view.stop()
 
-# %% ../../nbs/cli/generate.ipynb #9e4ea6fd
+# %% ../../nbs/cli/generate.ipynb #3b6c24d3
 def summary(reply: Reply) -> str:
     """The line that closes an answer."""
     stats, count = reply.stats, len(reply.token_ids)
     drafts = (
-        f"accepted {stats.accepted_drafts} of {stats.drafted_tokens} drafts, A {stats.tokens_per_window:.2f}, "
-        f"U {stats.expert_union:.2f}, A/U {stats.tokens_per_union:.2f} | "
+        f"accepted {stats.accepted_drafts} of {stats.drafted_tokens} drafts, so a pass made "
+        f"{stats.tokens_per_window:.1f} tokens with the experts of {stats.expert_union:.1f} | "
     )
+    kept = f", {stats.cached_prompt_tokens:,} of {len(reply.prompt_ids):,} reused from {stats.prefix_from}"
     used = reply.geometry
     steps = f"{sum(used.steps)} steps on {used.canvases} × {used.canvas} tokens of canvas | " if used else ""
     return (
         f"{count} token{'s' * (count != 1)} at {stats.decode_tokens_per_second:.1f} tokens/s | "
-        f"prefill {stats.prefill_tokens_per_second:.1f} tokens/s | cache hit rate {stats.cache_hit_rate:.0%} | "
-        f"{drafts if stats.drafted_tokens else steps}"
+        f"prompt read at {stats.prefill_tokens_per_second:.1f} tokens/s{kept if stats.prefix_from else ''} | "
+        f"cache hit rate {stats.cache_hit_rate:.0%} | {drafts if stats.drafted_tokens else steps}"
         f"peak memory {format_size(stats.peak_memory_bytes)} | {reply.mode} mode"
     )
 
@@ -163,7 +164,7 @@ def _structure(tools: Path | None, choice: str | None, schema: Path | None, any_
         "response_format": read_format(schema) if schema else {"type": "json_object"} if any_object else None,
     }
 
-# %% ../../nbs/cli/generate.ipynb #66fbb7ba
+# %% ../../nbs/cli/generate.ipynb #41794f7c
 def generate(
     prompt: Typed = None,
     model: ModelName = None,
@@ -204,6 +205,8 @@ def generate(
     stdin: Stdin = None,
     parse_special: ParseSpecial = False,
     prompts_from: PromptsFrom = None,
+    system: System = None,
+    reasoning_budget: Annotated[int | None, typer.Option(help="Close the thought after this many tokens.")] = None,
 ) -> None:
     """Answer a prompt, streaming the model's experts from the disk."""
     options: dict[str, Any] = dict(
@@ -214,13 +217,16 @@ def generate(
     controls = dict(force_ids=force_ids, force_windows=force_windows, trace=trace, capture=capture)
     options |= dict(draft_tokens=draft_tokens, mtp_norm=mtp_norm, parse_special=parse_special or None, **controls)
     options |= dict(thinking=thinking, reasoning_effort=reasoning_effort, top_logprobs=logprobs, reuse_prefix=False)
-    options |= _structure(tools, tool_choice, schema, json_object) | (diffusion or {})
+    options |= dict(reasoning_budget=reasoning_budget, **_structure(tools, tool_choice, schema, json_object))
+    options |= diffusion or {}
     Options().with_changes(options)
     if logprobs is not None and not json:
         raise RequestError("Log-probabilities are part of the JSON output. Add --json.")
     refuse_overwriting({"ids": ids, "tools": tools, "schema": schema, **controls})
     budget = budget_of(memory)
-    request = (given := GivenPrompt(prompt, ids, image, video, stdin, tools, schema, force_ids, force_windows)).value()
+    request = (
+        given := GivenPrompt(prompt, ids, image, video, stdin, tools, schema, force_ids, force_windows, system=system)
+    ).value()
     with (
         progress_bar() as progress,
         canvas_view(unloaded := UnloadedModel(model, progress, prompts_from=prompts_from), show_canvas) as draw,
@@ -239,7 +245,7 @@ def generate(
     if piece.reply.work and (force_ids or force_windows or trace):
         print(piece.reply.work, file=sys.stderr)
 
-# %% ../../nbs/cli/generate.ipynb #985d994c
+# %% ../../nbs/cli/generate.ipynb #aaff22d9
 def tokenize(
     prompt: Typed = None,
     model: ModelName = None,
@@ -252,11 +258,12 @@ def tokenize(
     json: Json = False,
     stdin: Stdin = None,
     parse_special: ParseSpecial = False,
+    system: System = None,
 ) -> None:
     """Print the exact token ids of a prompt."""
-    if not template and (thinking is not None or reasoning_effort or tools or image or video):
-        raise RequestError("Thinking, tools and media go through the template, so --no-template would ignore them.")
-    request = (given := GivenPrompt(prompt, None, image, video, stdin, tools)).value()
+    if not template and (thinking is not None or reasoning_effort or tools or image or video or system):
+        raise RequestError("--no-template would ignore thinking, tools, media and --system, which the template places.")
+    request = (given := GivenPrompt(prompt, None, image, video, stdin, tools, system=system)).value()
     options = dict(thinking=thinking, reasoning_effort=reasoning_effort, tools=read_tools(tools) if tools else None)
     with progress_bar() as progress:
         prompter = (unloaded := UnloadedModel(model, progress)).prompter

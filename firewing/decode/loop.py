@@ -18,14 +18,16 @@ from .prefixes import Conversation, Opening
 from .sampling import Sampling, distribution, finite, penalized
 from .width import WidthChooser
 
-# %% ../../nbs/decode/loop.ipynb #9f832a15
+# %% ../../nbs/decode/loop.ipynb #f8ca7cf1
 class Runner(Protocol):
     """A loaded model, as the loop sees it."""
 
     network: Any
     union: float  # distinct experts that the last step used, as a multiple of one row's
 
-    def read_prompt(self, ids: Sequence[int], state: Any, *, taps: Sequence[int] = ()) -> Iterator[Any]: ...
+    def read_prompt(
+        self, ids: Sequence[int], state: Any, *, taps: Sequence[int] = (), reached: Any = None
+    ) -> Iterator[Any]: ...
 
     def step(self, ids: Sequence[int], state: Any, tentative: bool = False, taps: Sequence[int] = ()) -> Any: ...
 
@@ -85,7 +87,7 @@ class Window:
         scores = self.request.scores(self.logits[row], self.answer + self.tokens[1 : row + 1])
         return distribution(scores, self.request.sampling)
 
-# %% ../../nbs/decode/loop.ipynb #b3c6dc99
+# %% ../../nbs/decode/loop.ipynb #a5b937ee
 def prefill(
     runner: Runner,
     ids: Sequence[int],
@@ -95,17 +97,21 @@ def prefill(
     conversation: Conversation | None = None,
 ) -> mx.array:
     """Read `ids`, and return the logits [1, vocabulary] of what follows them."""
-    progress("Reading the prompt", 0, len(ids))
     start, drafter = len(state), drafter or Drafter()
+
+    def reached(tokens: int) -> None:
+        progress("Reading the prompt", tokens - start, len(ids))
+
+    reached(start)
     text, pause = [*state.ids, *ids], max(0, conversation.pause - start) if conversation else 0
     for part in filter(len, (ids[:pause], ids[pause:])):
-        for advance in runner.read_prompt(part, state, taps=drafter.taps):
+        for advance in runner.read_prompt(part, state, taps=drafter.taps, reached=reached):
             mx.eval(last := advance.streams[-1:] * 1)  # a copy, so that the pass itself can be freed
             drafter.absorb(text, advance, len(advance.streams))
             del advance
             if conversation:
                 conversation.passed()
-            progress("Reading the prompt", len(state) - start, len(ids))
+            reached(len(state))
     return runner.network.logits(last)
 
 # %% ../../nbs/decode/loop.ipynb #e4f6067b

@@ -248,7 +248,7 @@ class MemoryKeeper(CacheSizer):
         """Give the running request the room that its drafter had."""
         self.ledger, self.drafting = self._undrafted, NO_DRAFTING
 
-# %% ../../nbs/loading/engine.ipynb #bc744f98
+# %% ../../nbs/loading/engine.ipynb #d002c464
 class Engine(MemoryKeeper):
     """A network, its experts and its budget."""
 
@@ -293,21 +293,28 @@ class Engine(MemoryKeeper):
         taps: Sequence[int] = (),
         watch: Any = None,
         answer: bool = False,
+        reached: Callable[[int], None] | None = None,
     ) -> Iterator[Advance]:
         """Advance by many tokens, in as few passes as the budget allows. Drop each result before taking the next.
 
-        Tokens of an `answer` use the model's own experts, even if prompts do not.
+        Tokens of an `answer` use the model's own experts, even if prompts do not. `reached` is told at each layer how
+        many tokens the state would have if the work so far had gone into whole tokens.
         """
         exact = None if answer else self.exact
         extra += self._look(len(state), len(state) + len(ids), extra) + (exact.bytes if exact else 0)
         context = len(state) + len(ids)
         demand = pass_demand(self.ledger, context, len(ids), self._beside_kept(PassDemand(context, 1, extra)).extra)
         state.reserve(context)
+
+        def tell(layer: int, chosen: np.ndarray) -> None:
+            if reached:
+                reached(len(state) - len(chosen) + len(chosen) * layer // self.cache.store.layers)
+
         for first in range(0, len(ids), demand.rows):
             self.make_room(replace(demand, extra=extra))
             some = ids[first : first + demand.rows]
             seen = self.media.arguments(len(state), len(some)) if self.media else {}
-            with exact.in_place() if exact else nullcontext():
+            with exact.in_place() if exact else nullcontext(), self.cache.watching(tell):
                 done = [self.network.advance(some, state, block=demand.block, taps=taps, watch=watch, **seen)]
             yield done.pop()
 

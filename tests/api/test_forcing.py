@@ -126,7 +126,7 @@ def test_the_command_line(tmp_path):
     (ids := tmp_path / "ids").write_text(json.dumps(TEXT))
     common = ("generate", "Hi", "--model", MODEL, "--force-ids", ids)
     first = run_firewing(*common, "--draft", "lookup", "--draft-tokens", 3, "--trace", tmp_path / "a")
-    assert "A/U" in first.stderr and "modified mode" in first.stderr
+    assert "with the experts of" in first.stderr and "modified mode" in first.stderr
     second = firewing_json(*common, "--draft", "none", "--force-windows", tmp_path / "a", "--trace", tmp_path / "b")
     work = second["work"]
     assert second["token_ids"] == TEXT and (work["trace_hits"], work["trace_misses"]) == (work["windows"], 0)
