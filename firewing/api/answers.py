@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Spellings', 'ENTRY_BYTES', 'SPELLING_BYTES', 'logprob_entry', 'rivals', 'logprob_bytes', 'Answer', 'canvas_pieces']
 
-# %% ../../nbs/api/answers.ipynb #341fecaa
+# %% ../../nbs/api/answers.ipynb #317ed225
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
@@ -17,6 +17,7 @@ from .options import Options
 from .replies import Meter, Piece, Reply, Stats, WindowCounts
 from .unloaded import UnloadedModel
 from ..base.host import Progress
+from ..chat.shield import MARK
 from ..chat.splitter import Shape, Splitter
 from ..chat.tokenizer import StopStrings, TextStream, Tokenizer, token_bytes
 from ..decode.sampling import best_tokens, log_softmax
@@ -58,7 +59,7 @@ def logprob_bytes(top: int, vocabulary: int, prompt: int, context: int) -> int:
     tokens = max(0, context - prompt)
     return tokens * (top + 2) * ENTRY_BYTES + min(vocabulary, tokens * (top + 1)) * SPELLING_BYTES
 
-# %% ../../nbs/api/answers.ipynb #9ba7ed07
+# %% ../../nbs/api/answers.ipynb #927f1c56
 class Answer:
     """One answer in the making."""
 
@@ -68,18 +69,22 @@ class Answer:
         self.top, self.known = rivals(options), Spellings()
         added = tokenizer.backend.get_added_tokens_decoder() if tokenizer and shape.markers else {}
         self.marks = {
-            n: t.content for n, t in added.items() if t.special and any(t.content in m for m in shape.markers)
+            n: t.content
+            for n, t in added.items()
+            if t.content in shape.tokens or (t.special and any(t.content in m for m in shape.markers))
         }
         self.tokens, self.texts, self.thoughts = list[int](), list[str](), list[str]()
         self.logprobs, self.finish_reason = list[dict[str, Any]](), ""
 
     def _decoded(self, token: int | None, last: bool) -> str:
-        if self.stream is None or token is None:
-            return self.stream.rest() if self.stream else ""
-        if token in self.marks:
-            held, self.stream = self.stream.rest(), TextStream(self.stream.tokenizer)
-            return held + self.marks[token]
-        return ("" if token in self.stop_ids else self.stream.add(token)) + (self.stream.rest() if last else "")
+        if self.stream is None:
+            return ""
+        text, marker = "", self.marks.get(token, "") if token is not None else ""
+        if token is not None and not marker and token not in self.stop_ids:
+            text = self.stream.add(token)
+        if marker or last:
+            text, self.stream = text + self.stream.rest(), TextStream(self.stream.tokenizer)
+        return (text.replace("<", "<" + MARK) if self.splitter.shape.tokens else text) + marker
 
     def add(self, token: int | None, logits: np.ndarray | None = None, last: bool = False) -> Piece:
         """The piece for a token, given the logits that it was chosen from and whether the limit has been reached.

@@ -3,29 +3,32 @@
 # %% auto #0
 __all__ = ['Room', 'WRITING_BYTES', 'SCHEMA_CHARACTER_BYTES', 'ENDING', 'Turn', 'Turns']
 
-# %% ../../nbs/api/turns.ipynb #ffc5e346
+# %% ../../nbs/api/turns.ipynb #2b1fd815
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from .options import Options
 from ..base.errors import RequestError
+from ..chat.budget import ThoughtBudget
 from ..chat.grammar import TREE_TOKEN_BYTES, GrammarConstraint, grammar_for, is_free, token_tree
+from ..chat.markup.table import markup_of, thought_of
 from ..chat.prompts import Prompt, Prompter
 from ..chat.rules import compiling_bytes
 from ..chat.splitter import Shape
-from ..chat.template import call_markup_of, thinking_options, thought_of
+from ..chat.template import thinking_options
 from ..chat.tools import Tool, checked_choice, checked_format, checked_tools
+from ..decode.loop import Constraint
 
-# %% ../../nbs/api/turns.ipynb #3ded0cf9
+# %% ../../nbs/api/turns.ipynb #c5f9294d
 @dataclass(frozen=True)
 class Turn:
     shape: Shape
-    constraint: GrammarConstraint | None
+    constraint: Constraint | None
     settled: int  # tokens of the prompt that the next turn's will begin with, whatever the client keeps of the answer
     follows_tool: bool
 
-# %% ../../nbs/api/turns.ipynb #5e14cccc
+# %% ../../nbs/api/turns.ipynb #7e04620f
 Room = Callable[[int], None] | None  # makes room in the budget for this many bytes
 WRITING_BYTES, SCHEMA_CHARACTER_BYTES = 6_000_000, 50  # while a grammar is written
 ENDING = 16  # tokens at the end of a prompt, among which a template opens the thought
@@ -38,15 +41,16 @@ class Turns:
         self.prompter, self.source = prompter, prompter.template.source if prompter.template else ""
         added = prompter.tokenizer.backend.get_added_tokens_decoder() if prompter.tokenizer else {}
         self.added_tokens = {token.content: number for number, token in added.items()}
-        self.thought, self.markup = thought_of(self.source + " ".join(self.added_tokens)), call_markup_of(self.source)
+        self.thought, self.markup = thought_of(self.source, " ".join(self.added_tokens)), markup_of(self.source)
         self._tree: Any = None
 
     def variables(self, options: Options) -> dict[str, Any]:
         """What the template is told."""
         offered = checked_choice(options.tool_choice, checked_tools(options.tools))[0] != "none"
         if offered and self.markup is None:
-            raise RequestError("This model cannot call tools: its chat template has neither Qwen's nor Granite's form.")
-        tools = list(options.tools) if offered else None
+            raise RequestError("This model cannot call tools: its chat template teaches no markup that Firewing reads.")
+        shown = self.markup.habits.function if self.markup else dict
+        tools = [{**tool, "function": shown(tool["function"])} for tool in options.tools] if offered else None
         return {"tools": tools, **thinking_options(self.source, options.thinking, options.reasoning_effort)}
 
     def _ending(self, ids: list[int]) -> tuple[int, bool]:
@@ -59,21 +63,38 @@ class Turns:
                     return first, not after.strip()
         return len(ids) - 1, False
 
+    def _shape(self, ids: list[int], options: Options) -> Shape:
+        """What to look for in the answer to a prompt that has passed the template, calls aside."""
+        (settled, opened), continued = self._ending(ids), bool(options.continue_final_message)
+        wanted = thinking_options("", options.thinking, options.reasoning_effort)["enable_thinking"] is not False
+        may_think = wanted and settled == len(ids) - 1 and not continued and thought_of(self.source) is not None
+        shape = Shape(self.thought, opened and not continued, may_think=may_think, continued=continued)
+        if markup := self.markup:
+            tokens = markup.tokens if self.added_tokens.keys() >= set(markup.tokens) else ()
+            shape = replace(shape, frame=markup.frame, tokens=tokens)
+        return shape
+
     def turn(self, prompt: Prompt, ids: list[int], options: Options, room: Room = None) -> Turn:
         tools, schema = checked_tools(options.tools), checked_format(options.response_format)
-        (choice, names, named), (settled, thinking) = checked_choice(options.tool_choice, tools), self._ending(ids)
-        thinking = thinking and not options.continue_final_message  # there the last words are the caller's
-        last, shape = "user" if isinstance(prompt, str) else prompt[-1], Shape(json=schema is not None)
-        if isinstance(last, str | Mapping) and self.prompter.template:
-            shape = replace(shape, thought=self.thought, thinking=thinking)
-        elif choice != "none":
-            raise RequestError("Tools need a prompt of messages, not of token ids.")
+        choice, names, named = checked_choice(options.tool_choice, tools)
+        last = "user" if isinstance(prompt, str) else prompt[-1]
+        templated = isinstance(last, str | Mapping) and self.prompter.template
+        if not templated and (choice != "none" or options.reasoning_budget is not None):
+            raise RequestError("Tools and reasoning_budget need a prompt of messages, not of token ids.")
+        shape = replace(self._shape(ids, options) if templated else Shape(), json=schema is not None)
         if choice != "none":
             one, allowed = named or options.parallel_tool_calls is False, {name: tools[name] for name in names}
             shape = replace(shape, markup=self.markup, tools=allowed, one_call=one, narrowed=len(names) < len(tools))
         demand = shape, choice == "required", schema
-        constraint = None if is_free(*demand) else self._constraint(*demand, options, room or (lambda size: None))
-        return Turn(shape, constraint, settled, isinstance(last, Mapping) and last["role"] == "tool")
+        grammar = None if is_free(*demand) else self._constraint(*demand, options, room or (lambda size: None))
+        constraint = self._budgeted(shape, options.reasoning_budget, grammar)
+        return Turn(shape, constraint, self._ending(ids)[0], isinstance(last, Mapping) and last["role"] == "tool")
+
+    def _budgeted(self, shape: Shape, tokens: int | None, grammar: Constraint | None) -> Constraint | None:
+        if tokens is None or not (shape.thought and (tokenizer := self.prompter.tokenizer)):
+            return grammar
+        opening, closing = map(tokenizer.encode, shape.thought)
+        return ThoughtBudget(tokens, [] if shape.thinking else opening, closing, self.prompter.vocabulary, grammar)
 
     def _constraint(
         self, shape: Shape, required: bool, answer: Tool | None, options: Options, room: Callable[[int], None]

@@ -3,22 +3,22 @@
 # %% auto #0
 __all__ = ['TREE_TOKEN_BYTES', 'is_free', 'grammar_for', 'token_tree', 'GrammarConstraint']
 
-# %% ../../nbs/chat/grammar.ipynb #819e94da
+# %% ../../nbs/chat/grammar.ipynb #37dee021
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..base.errors import CheckpointError, RequestError, quoted
-from .calls import CallMarkup
+from .markup.markup import Markup
 from .rules import Rules, guidance
 from .splitter import Shape
 from .tokenizer import Tokenizer
 from .tools import Tool
 from .values import json_rule, schema_rule
 
-# %% ../../nbs/chat/grammar.ipynb #da74fb35
-def _calls(rules: Rules, markup: CallMarkup, shape: Shape) -> str:
+# %% ../../nbs/chat/grammar.ipynb #3b462855
+def _calls(rules: Rules, markup: Markup, shape: Shape) -> str:
     tools = sorted(shape.tools.items(), key=lambda item: not item[1].strict)  # the strict get the limits' room first
     arguments = {name: schema_rule(rules, f"the tool {name}", *tool, markup.arguments) for name, tool in tools}
     return rules.add(markup.grammar(rules, arguments, shape.one_call))
@@ -34,6 +34,12 @@ def grammar_for(shape: Shape, required: bool, answer: Tool | None, added_tokens:
         return None
     rules, early = Rules(added_tokens), ""
     choices = [schema_rule(rules, "response_format", *answer, json_rule)] if answer and not required else []
+    if shape.frame:
+        call, json = shape.markup and _calls(rules, shape.markup, shape), choices[0] if choices else None
+        start = shape.frame.grammar(rules, call, json, shape.may_think, not (required or answer))
+        return "\n".join(
+            [f"start: {rules.without(shape.frame.thought.closing) if shape.continued else start}", *rules.lines]
+        )
     if markup := shape.markup:
         markers, calls = markup.markers, _calls(rules, markup, shape)
         if required or choices:
@@ -44,9 +50,10 @@ def grammar_for(shape: Shape, required: bool, answer: Tool | None, added_tokens:
             choices = [text, f"({' | '.join(ends)}) {calls}"]
         early = f"{rules.marker(markers[0])} {calls}" if markers[0] in added_tokens else ""
     start = f"({' | '.join(choices)})"
-    if shape.thought and shape.thinking:
-        start = f"{rules.anything_up_to(shape.thought.closing)} GAP? {start}"
-        start += f" | {rules.without(shape.thought.closing)} {early}" if early else ""
+    if shape.thought and (shape.thinking or shape.may_think):
+        thinking = f"{rules.anything_up_to(shape.thought.closing)} GAP? {start}"
+        thinking += f" | {rules.without(shape.thought.closing)} {early}" if early else ""
+        start = thinking if shape.thinking else f"{rules.marker(shape.thought.opening)} ({thinking}) | {start}"
     return "\n".join([f"start: {start}", *rules.lines])
 
 # %% ../../nbs/chat/grammar.ipynb #dc1656aa

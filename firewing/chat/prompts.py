@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Prompt', 'MAX_PROMPT_CHARACTERS', 'is_conversation', 'checked_ids', 'Pictured', 'Prompter', 'read_ids']
 
-# %% ../../nbs/chat/prompts.ipynb #dcc0b4a8
+# %% ../../nbs/chat/prompts.ipynb #277a9e7b
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -15,10 +15,12 @@ import numpy as np
 
 from ..base.errors import RequestError, quoted
 from ..base.files import read_object, read_text
-from .history import Guard, Message, for_template, plain_messages
+from .history import Guard, for_template, plain_messages
+from .markup.markup import Message
+from .markup.table import MARKERS, thought_of
 from .media.parts import media_parts
 from .shield import CUT, MARK, Shield, control_tokens, mended
-from .template import MARKERS, ChatTemplate, read_template, thought_of
+from .template import ChatTemplate, named_tokens, read_template
 from .tokenizer import read_tokenizer, valid_text
 from ..models.media import Media
 
@@ -68,7 +70,15 @@ def _continued(template: ChatTemplate, messages: list[Message], guard: Guard, va
         raise RequestError("continue_final_message cannot be used: this chat template does not print that message.")
     return text
 
-# %% ../../nbs/chat/prompts.ipynb #3c061ada
+# %% ../../nbs/chat/prompts.ipynb #2742e7bc
+def _without_thought(text: str, template: ChatTemplate) -> str:
+    if "enable_thinking" in template.source or not (thought := thought_of(template.source)):
+        return text
+    if template.markup and template.markup.frame:
+        return text + thought.opening + thought.closing
+    return f"{text}\n{thought.closing}\n\n" if text.rstrip().endswith(thought.opening) else text
+
+# %% ../../nbs/chat/prompts.ipynb #03cf349c
 MAX_PROMPT_CHARACTERS = 16_000_000  # four times a million tokens of English
 
 
@@ -78,6 +88,15 @@ class Prompter:
     def __init__(self, folder: Path, vocabulary: int) -> None:
         self.folder, self.vocabulary = folder, vocabulary
         self.tokenizer, self.template = read_tokenizer(folder), read_template(folder)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end an answer, by the tokenizer's settings and by the model's markup."""
+        markup = self.template.markup if self.template else None
+        ends = [mended(named_tokens(self.folder).get("eos_token", "")), *(markup.ends if markup else ())]
+        return frozenset(
+            n for end in ends if self.tokenizer and (n := self.tokenizer.backend.token_to_id(end)) is not None
+        )
 
     def bare_ids(self, prompt: Prompt) -> list[int]:
         """The ids of a string, without the chat template."""
@@ -114,9 +133,10 @@ class Prompter:
         guard: Guard = mended if options.pop("parse_special", None) else self.shield
         if options.pop("continue_final_message", None):
             return _continued(self.template, plain_messages(messages, guard), guard, guard(options))
-        return self.template.render(
-            for_template(plain_messages(messages, guard), self.template, guard), **guard(options)
-        )
+        shown = for_template(plain_messages(messages, guard), self.template, guard)
+        text = self.template.render(shown, **guard(options))
+        off = options.get("enable_thinking") is False and options.get("add_generation_prompt") is not False
+        return _without_thought(text, self.template) if off else text
 
     def ids(self, prompt: Prompt, /, **template_options: Any) -> list[int]:
         """The options are `parse_special`, `continue_final_message` and the template's own variables."""

@@ -28,7 +28,7 @@ def guidance() -> Any:
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
-# %% ../../nbs/chat/rules.ipynb #19c19cc0
+# %% ../../nbs/chat/rules.ipynb #856be653
 MAX_GRAMMAR_BYTES, MAX_RULES = 200_000_000, 30_000
 
 
@@ -81,8 +81,9 @@ class Rules:
             self._limited = False
 
     def marker(self, text: str) -> str:
-        """A marker that is one token of the vocabulary is named by its id."""
-        return f"<[{self.added_tokens[text]}]>" if text in self.added_tokens else literal(text)
+        """A text in which each marker that is one token of the vocabulary is named by its id."""
+        parts = filter(None, re.split("(<[^<>]+>)", text))
+        return " ".join(f"<[{self.added_tokens[it]}]>" if it in self.added_tokens else literal(it) for it in parts)
 
     def anything_up_to(self, text: str) -> str:
         if text in self.added_tokens:

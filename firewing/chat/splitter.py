@@ -3,33 +3,38 @@
 # %% auto #0
 __all__ = ['Shape', 'Splitter']
 
-# %% ../../nbs/chat/splitter.ipynb #e145f9ff
+# %% ../../nbs/chat/splitter.ipynb #4ddde4da
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .calls import CallMarkup, Calls, Reading, Tape, Trimmed
-from .template import Thought
+from .calls import Calls, Reading, Tape, Trimmed
+from .markup.markup import Frame, Markup, Thought
+from .shield import MARK
 from .tools import Tool
 
-# %% ../../nbs/chat/splitter.ipynb #6b6d088a
+# %% ../../nbs/chat/splitter.ipynb #e4cca689
 @dataclass(frozen=True)
 class Shape:
     """What to look for in an answer. With the defaults, all of it is text."""
 
     thought: Thought | None = None
     thinking: bool = False  # whether the prompt has opened the thought
-    markup: CallMarkup | None = None
+    markup: Markup | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
     one_call: bool = False  # the answer ends with its first call
     json: bool = False  # text is JSON, in whose strings a marker means nothing
     narrowed: bool = False  # the prompt shows tools that may not be called
+    may_think: bool = False  # whether a grammar lets the model open a thought
+    continued: bool = False  # the answer goes on from the caller's own words
+    frame: Frame | None = None
+    tokens: tuple[str, ...] = ()  # markers that count only as tokens
 
     @property
     def markers(self) -> list[str]:
-        return [*(self.thought or ()), *(self.markup.markers if self.markup else ())]
+        return [*(self.thought or ()), *(self.markup.markers if self.markup else ()), *self.tokens]
 
-# %% ../../nbs/chat/splitter.ipynb #91accdac
-def _opens_call(tape: Tape, markup: CallMarkup, closing: str) -> Reading[bool]:
+# %% ../../nbs/chat/splitter.ipynb #75328c12
+def _opens_call(tape: Tape, markup: Markup, closing: str) -> Reading[bool]:
     """Whether a call comes next, before `closing`. Nothing is read."""
     ahead, calls, seen = Tape(), Calls({}), 0
     reading = markup.read(ahead, calls)
@@ -43,7 +48,7 @@ def _opens_call(tape: Tape, markup: CallMarkup, closing: str) -> Reading[bool]:
             return bool(calls.calls)
         yield
 
-# %% ../../nbs/chat/splitter.ipynb #045c0fd3
+# %% ../../nbs/chat/splitter.ipynb #05dc04d6
 class Splitter:
     def __init__(self, shape: Shape) -> None:
         self.shape, self.tape, self.calls = shape, Tape(), Calls(shape.tools)
@@ -57,12 +62,17 @@ class Splitter:
         self._recent.append(text)
         self.tape.text, self.tape.ended = self.tape.text + text, last
         next(self._reading, None)
-        certain = "".join(self._reasoning), "".join(self._text)
+        certain = "".join(self._reasoning).replace(MARK, ""), "".join(self._text).replace(MARK, "")
         del self._reasoning[:], self._text[:]
         return certain
 
     def _read(self) -> Reading[None]:
         shape, tape = self.shape, self.tape
+        if shape.frame:
+            calls = self.calls if shape.markup else None
+            return (
+                yield from shape.frame.read(tape, calls, self._reasoning.append, self._text.append, shape.continued)
+            )
         if shape.thought and (shape.thinking or (yield from tape.begins(shape.thought.opening))):
             yield from tape.skip_spaces()
             yield from self._read_thought(shape.thought.closing)
@@ -92,7 +102,7 @@ class Splitter:
             yield from self._read_calls(markup, reasoning)
             tape.text = ""
 
-    def _read_calls(self, markup: CallMarkup, text: Trimmed) -> Reading[None]:
+    def _read_calls(self, markup: Markup, text: Trimmed) -> Reading[None]:
         while marker := (yield from self.tape.until(markup.markers, text)):
             before, self._recent = len(self.calls.calls), [self.tape.text]
             yield from markup.read(self.tape, self.calls)

@@ -67,18 +67,18 @@ class TextStream:
         """What was still held back when the tokens ended."""
         return self.tokenizer.decode(self.ids)[self.given :]
 
-# %% ../../nbs/chat/tokenizer.ipynb #78ac6b78
+# %% ../../nbs/chat/tokenizer.ipynb #50177034
 class StopStrings:
-    """Passes text on until one of `stops` appears."""
+    """Passes text on until one of `stops` appears, which is then `found`."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stops, self.held, self.found = stops, "", False
+        self.stops, self.held, self.found = stops, "", ""
 
     def add(self, text: str) -> str:
         text = self.held + text
-        if starts := [start for stop in self.stops if (start := text.find(stop)) >= 0]:
-            self.held, self.found = "", True
-            return text[: min(starts)]
+        if starts := [(start, stop) for stop in self.stops if (start := text.find(stop)) >= 0]:
+            self.held, (start, self.found) = "", min(starts)
+            return text[:start]
         doubtful = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self.stops))
         safe = next(doubtful, len(text))
         self.held = text[safe:]

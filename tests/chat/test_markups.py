@@ -19,19 +19,33 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from firewing.base.errors import RequestError
 from firewing.chat.grammar import GrammarConstraint, grammar_for, token_tree
+from firewing.chat.markup.gemma import GEMMA, QUOTE
 from firewing.chat.markup.granite import GRANITE
+from firewing.chat.markup.harmony import HARMONY
 from firewing.chat.markup.qwen import QWEN
+from firewing.chat.markup.qwen3 import QWEN3
+from firewing.chat.markup.table import MARKUPS, THOUGHTS, markup_of
 from firewing.chat.prompts import Prompter
 from firewing.chat.splitter import Shape, Splitter
-from firewing.chat.template import CALL_MARKUPS, THOUGHTS, call_markup_of
 from firewing.chat.tokenizer import read_tokenizer
 from firewing.chat.tools import Tool
 
 STOP = 258
-markups = pytest.mark.parametrize("markup", CALL_MARKUPS, ids=lambda markup: markup.sign)
-places = pytest.mark.parametrize(
-    "markup", [None, *CALL_MARKUPS], ids=lambda markup: markup.sign if markup else "format"
-)
+markups = pytest.mark.parametrize("markup", MARKUPS, ids=lambda markup: markup.sign)
+SPELLINGS = [None, *{markup.arguments: markup for markup in MARKUPS[::-1]}.values()]  # the others write plain JSON too
+places = pytest.mark.parametrize("markup", SPELLINGS, ids=lambda markup: markup.sign if markup else "format")
+
+
+def as_gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_gemma(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(as_gemma, value)) + "]"
+    return QUOTE + value + QUOTE if isinstance(value, str) else json.dumps(value)
+
+
+def shape_of(markup, **more):
+    return Shape(markup=markup, frame=markup.frame, **more)
 
 
 def written(markup, value):
@@ -41,7 +55,13 @@ def written(markup, value):
         texts = {key: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for key, v in value.items()}
         parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
         return f"<tool_call>\n<function=post>\n{parameters}</function>\n</tool_call>"
-    return {None: text, GRANITE: f'<|tool_call|>[{{"name": "post", "arguments": {text}}}]'}[markup]
+    return {
+        None: text,
+        GRANITE: f'<|tool_call|>[{{"name": "post", "arguments": {text}}}]',
+        QWEN3: f'<tool_call>\n{{"name": "post", "arguments": {text}}}\n</tool_call>',
+        GEMMA: f"<|tool_call>call:post{as_gemma(value)}<tool_call|>",
+        HARMONY: f"<|channel|>commentary to=functions.post <|constrain|>json<|message|>{text}",
+    }[markup]
 
 
 @cache
@@ -55,7 +75,7 @@ class Held:
 
     def __init__(self, markup, schema, strict=True):
         self.markup, (self.tokenizer, tree), tool = markup, vocabulary(), Tool({**schema, "type": "object"}, strict)
-        self.shape = Shape(markup=markup, tools={"post": tool}, one_call=True) if markup else Shape(json=True)
+        self.shape = shape_of(markup, tools={"post": tool}, one_call=True) if markup else Shape(json=True)
         self.constraint = GrammarConstraint(tree, grammar_for(self.shape, bool(markup), None if markup else tool, {}))
 
     def accepts(self, value):
@@ -74,13 +94,14 @@ class Held:
         answer, weights = [], np.ones(320)
         weights[self.tokenizer.encode('0123456789-.,[{nul"')] = 8
         closing = [*self.tokenizer.encode('"]}\n</parameter>@:.b'), STOP]
+        tag = QUOTE if self.markup is GEMMA else "\n</parameter>"
         while len(answer) < 1500:
             weights[closing] = 4 + len(answer) / 4
             odds = self.constraint.allowed(answer) * weights
             tail = self.tokenizer.decode(answer[-13:])
-            for n in range(1, 13):  # chance alone would never finish a closing tag
-                if tail.endswith("\n</parameter>"[:n]):
-                    odds[self.tokenizer.encode("\n</parameter>"[n])] *= 1000
+            for n in range(1, len(tag)):  # chance alone would never finish a closing tag
+                if tail.endswith(tag[:n]):
+                    odds[self.tokenizer.encode(tag[n])] *= 1000
             if (token := int(np.searchsorted(np.cumsum(odds), rng.random() * odds.sum()))) == STOP:
                 return self.read(self.tokenizer.decode(answer))
             assert odds[token], self.tokenizer.decode(answer)
@@ -317,7 +338,7 @@ def test_a_call_cut_anywhere_or_with_a_repeated_key_is_accepted_back(markup):
     call = written(markup, {"path": 'a"\\é', "twice": [1.5, {"b": None}]}).replace("twice", "path")
     tools, back = {"post": Tool({"properties": {"path": {"type": "string"}}})}, 0
     for text in [call.replace("post", " "), *(call[:n] for n in range(len(call) + 1))]:
-        splitter = Splitter(Shape(markup=markup, tools=tools))
+        splitter = Splitter(shape_of(markup, tools=tools))
         message = {"role": "assistant", "content": splitter.add(text, last=True)[1], "tool_calls": splitter.calls.calls}
         back += len(message["tool_calls"])
         assert all(call["function"]["name"].strip() for call in message["tool_calls"])
@@ -328,17 +349,17 @@ def test_a_call_cut_anywhere_or_with_a_repeated_key_is_accepted_back(markup):
 @markups
 def test_one_strict_tool_does_not_make_its_neighbour_strict(markup):
     loose = Tool(closed(name={"type": "string", "pattern": "^(?!-)[a-z-]+$"}) | {"type": "object"})
-    shape, (tokenizer, tree) = Shape(markup=markup, tools={"post": loose, "get": Tool({}, True)}), vocabulary()
+    shape, (tokenizer, tree) = shape_of(markup, tools={"post": loose, "get": Tool({}, True)}), vocabulary()
     constraint = GrammarConstraint(tree, grammar_for(shape, False, None, {}))
     assert constraint.allowed(tokenizer.encode(written(markup, {"name": "a"}).replace("<|tool_call|>", "<tool_call>")))[
         STOP
     ]
 
 
-@markups
+@pytest.mark.parametrize("markup", [it for it in MARKUPS if not it.frame], ids=lambda markup: markup.sign)
 @pytest.mark.parametrize("step", [1, 7, 1000])
 def test_a_call_in_a_thought_counts_only_if_that_is_never_closed(markup, step):
-    assert call_markup_of(f"Write {markup.sign} to call a tool.") is markup
+    assert markup_of(f"Write {markup.sign} to call a tool.") is markup
 
     def split(answer, cut=False):
         splitter = Splitter(Shape(THOUGHTS[0], thinking=True, markup=markup))

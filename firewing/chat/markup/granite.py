@@ -3,54 +3,26 @@
 # %% auto #0
 __all__ = ['GRANITE']
 
-# %% ../../../nbs/chat/markup/granite.ipynb #cf8b6d97
+# %% ../../../nbs/chat/markup/granite.ipynb #19a86fe6
 from collections.abc import Mapping
-from typing import Any
 
-from ..calls import CallMarkup, Calls, Reading, Tape, json_text, json_value, parsed
+from ..calls import Calls, Reading, Tape, json_call, json_text
+from .markup import Markup
 from ..rules import Rules
 from ..values import json_rule
 
-# %% ../../../nbs/chat/markup/granite.ipynb #999adaa7
-def _whole_value(tape: Tape) -> Reading[Any]:
-    parts = list[str]()
-    return parsed("".join(parts)) if (yield from json_value(tape, parts.append)) else ...
-
-
-def _read_call(tape: Tape, calls: Calls) -> Reading[bool]:
-    fields, streamed = dict[str, Any](), False
-    while isinstance(key := (yield from _whole_value(tape)), str) and (yield from tape.begins(":")):
-        yield from tape.skip_spaces()
-        if key in ("arguments", "parameters") and "name" in fields and not streamed and tape.text.startswith("{"):
-            if not (streamed := (yield from json_value(tape, calls.write))):
-                return False
-        elif (value := (yield from _whole_value(tape))) is ... and not (yield from tape.begins("null")):
-            return False
-        elif key != "name":
-            fields[key] = None if value is ... else value
-        elif isinstance(value, str) and value.strip() and "name" not in fields:
-            calls.open(fields.setdefault("name", value))
-        yield from tape.begins(",")
-    if "name" not in fields or not (streamed | bool((yield from tape.begins("}")))):
-        return False
-    if not streamed:
-        arguments = fields.get("arguments") or fields.get("parameters") or {}
-        calls.write(arguments if isinstance(arguments, str) else json_text(arguments))
-    calls.close()
-    return True
-
-
+# %% ../../../nbs/chat/markup/granite.ipynb #acd569e4
 def _read(tape: Tape, calls: Calls) -> Reading[None]:
     yield from tape.begins("[")
-    while (yield from tape.begins("{")) and (yield from _read_call(tape, calls)):
+    while (yield from tape.begins("{")) and (yield from json_call(tape, calls)):
         yield from tape.begins(",")
     yield from tape.begins("]")
 
-# %% ../../../nbs/chat/markup/granite.ipynb #2bcd84b1
+# %% ../../../nbs/chat/markup/granite.ipynb #e7713b27
 def _grammar(rules: Rules, arguments: Mapping[str, str], one: bool) -> str:
     heads = {name: json_text(f'{{"name": {json_text(name)}, "arguments": ') for name in arguments}
     call = rules.add(" | ".join(f'{heads[name]} {rule} "}}"' for name, rule in arguments.items()))
     return f'"[" {call} "]"' if one else f'"[" {call} (", " {call})* "]"'
 
 
-GRANITE = CallMarkup("<|tool_call|>", ("<|tool_call|>", "<tool_call>"), _read, json_rule, _grammar)
+GRANITE = Markup("<|tool_call|>", ("<|tool_call|>", "<tool_call>"), _read, json_rule, _grammar, ("<|end_of_text|>",))

@@ -3,12 +3,13 @@
 # %% auto #0
 __all__ = ['QWEN', 'forms_of', 'typed']
 
-# %% ../../../nbs/chat/markup/qwen.ipynb #2346eb10
+# %% ../../../nbs/chat/markup/qwen.ipynb #73269bf6
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-from ..calls import CallMarkup, Calls, Reading, Tape, json_text, parsed
+from ..calls import Calls, Reading, Tape, json_text, parsed
+from .markup import SIGN, Habits, Markup
 from ..rules import Rules, literal
 from ..schemas import KINDS, Branch, SchemaReader, Unenforceable
 from ..tools import Tool
@@ -76,7 +77,7 @@ def _read(tape: Tape, calls: Calls) -> Reading[None]:
         calls.close()
         yield from tape.begins("</tool_call>")
 
-# %% ../../../nbs/chat/markup/qwen.ipynb #145cedd9
+# %% ../../../nbs/chat/markup/qwen.ipynb #90088b06
 _END = literal("\n</parameter>\n")
 _LINE_END = r"[\s\x1c-\x1f]*|[^\S\n]*\n(?s:.*)"
 _LOOKS = {
@@ -125,5 +126,7 @@ def _grammar(rules: Rules, arguments: Mapping[str, str], one: bool) -> str:
     call = rules.add(f'"\\n<function=" ({functions}) {rules.marker("</tool_call>")}')
     return call if one else f'{call} ("\\n" {rules.marker("<tool_call>")} {call})*'
 
-
-QWEN = CallMarkup("<function=", ("<tool_call>",), _read, _arguments, _grammar)
+# %% ../../../nbs/chat/markup/qwen.ipynb #e7c845fa
+_OPEN, _CLOSE = f"<tool_response>{SIGN}", f"{SIGN}</tool_response>"
+_HABITS = Habits(late_system=_OPEN + "{}" + _CLOSE, repairs=((f"user\n{_OPEN}", "system\n"), (f"{_OPEN}|{_CLOSE}", "")))
+QWEN = Markup("<function=", ("<tool_call>",), _read, _arguments, _grammar, ("<|im_end|>", "<|endoftext|>"), (), _HABITS)

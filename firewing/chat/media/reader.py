@@ -4,7 +4,7 @@
 __all__ = ['MAX_ASPECT', 'START', 'END', 'PLACEHOLDERS', 'MAX_MEDIA', 'MAX_MEDIA_TOKENS', 'Processor', 'read_processor',
            'MediaReader']
 
-# %% ../../../nbs/chat/media/reader.ipynb #df33b113
+# %% ../../../nbs/chat/media/reader.ipynb #812670aa
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,8 +22,9 @@ from .parts import media_part, media_parts
 from .pictures import read_picture, read_video
 from ..tokenizer import Tokenizer
 from ...models.config import read_config, require, require_settings
+from ...models.families import family_of
 from ...models.media import Media, Medium
-from ...models.qwen.vision import vision_config
+from ...models.qwen.vision import find_tower, vision_config
 
 # %% ../../../nbs/chat/media/reader.ipynb #a09b92da
 MAX_ASPECT = 200
@@ -134,13 +135,15 @@ def _medium(kind: str, source: Any, p: Processor) -> tuple[Medium, str]:
     medium = Medium(picture.digest, (len(stamps), rows, columns), frames, memory, p.image_mean, p.image_std)
     return medium, "".join(stamp + marker for stamp in stamps)
 
-# %% ../../../nbs/chat/media/reader.ipynb #c98a65fa
+# %% ../../../nbs/chat/media/reader.ipynb #4776e8e3
 class MediaReader:
     """Reads the media in conversations, for one checkpoint."""
 
     def __init__(self, folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
-        if config.get("model_type") != "qwen4_exp" or config.get("vision_config") is None:
-            raise RequestError(f"{folder} takes only text. Firewing reads images and video with qwen4_exp models.")
+        if family_of(config).tower is not find_tower or config.get("vision_config") is None:
+            raise RequestError(
+                f"{folder} takes only text. Firewing reads images and video with Qwen3.5 and later Qwen models."
+            )
         markers = (START, END, *PLACEHOLDERS.values())
         found = [tokenizer.backend.token_to_id(marker) if tokenizer else None for marker in markers]
         if None in found:
