@@ -59,7 +59,7 @@ def logprob_bytes(top: int, vocabulary: int, prompt: int, context: int) -> int:
     tokens = max(0, context - prompt)
     return tokens * (top + 2) * ENTRY_BYTES + min(vocabulary, tokens * (top + 1)) * SPELLING_BYTES
 
-# %% ../../nbs/api/answers.ipynb #927f1c56
+# %% ../../nbs/api/answers.ipynb #59c3034c
 class Answer:
     """One answer in the making."""
 
@@ -117,7 +117,8 @@ class Answer:
         """The last piece, with the reply."""
         reasoning, logprobs = "".join(self.thoughts) or None, None if self.top is None else self.logprobs
         parts = "".join(self.texts), prompt, self.tokens, self.finish_reason, mode, stats
-        return replace(piece, reply=Reply(*parts, reasoning, self.splitter.calls.calls, work, logprobs))
+        calls, stop = self.splitter.calls.calls, self.stops.found or None
+        return replace(piece, reply=Reply(*parts, reasoning, calls, work, logprobs, stop_string=stop))
 
 # %% ../../nbs/api/answers.ipynb #32a1b14f
 class _Timed(Denoising):

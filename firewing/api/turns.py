@@ -28,7 +28,7 @@ class Turn:
     settled: int  # tokens of the prompt that the next turn's will begin with, whatever the client keeps of the answer
     follows_tool: bool
 
-# %% ../../nbs/api/turns.ipynb #7e04620f
+# %% ../../nbs/api/turns.ipynb #9992ca4a
 Room = Callable[[int], None] | None  # makes room in the budget for this many bytes
 WRITING_BYTES, SCHEMA_CHARACTER_BYTES = 6_000_000, 50  # while a grammar is written
 ENDING = 16  # tokens at the end of a prompt, among which a template opens the thought
@@ -50,7 +50,8 @@ class Turns:
         if offered and self.markup is None:
             raise RequestError("This model cannot call tools: its chat template teaches no markup that Firewing reads.")
         shown = self.markup.habits.function if self.markup else dict
-        tools = [{**tool, "function": shown(tool["function"])} for tool in options.tools] if offered else None
+        listed = (tool for tool in options.tools if not tool.get("defer_loading"))
+        tools = [{**tool, "function": shown(tool["function"])} for tool in listed] if offered else None
         return {"tools": tools, **thinking_options(self.source, options.thinking, options.reasoning_effort)}
 
     def _ending(self, ids: list[int]) -> tuple[int, bool]:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Prompt', 'MAX_PROMPT_CHARACTERS', 'is_conversation', 'checked_ids', 'Pictured', 'Prompter', 'read_ids']
 
-# %% ../../nbs/chat/prompts.ipynb #277a9e7b
+# %% ../../nbs/chat/prompts.ipynb #181a6b01
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -15,6 +15,7 @@ import numpy as np
 
 from ..base.errors import RequestError, quoted
 from ..base.files import read_object, read_text
+from .gguf import from_metadata
 from .history import Guard, for_template, plain_messages
 from .markup.markup import Message
 from .markup.table import MARKERS, thought_of
@@ -22,6 +23,7 @@ from .media.parts import media_parts
 from .shield import CUT, MARK, Shield, control_tokens, mended
 from .template import ChatTemplate, named_tokens, read_template
 from .tokenizer import read_tokenizer, valid_text
+from ..checkpoint.gguf import is_gguf, read_metadata
 from ..models.media import Media
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | np.ndarray
@@ -78,32 +80,41 @@ def _without_thought(text: str, template: ChatTemplate) -> str:
         return text + thought.opening + thought.closing
     return f"{text}\n{thought.closing}\n\n" if text.rstrip().endswith(thought.opening) else text
 
-# %% ../../nbs/chat/prompts.ipynb #03cf349c
+# %% ../../nbs/chat/prompts.ipynb #884b850b
 MAX_PROMPT_CHARACTERS = 16_000_000  # four times a million tokens of English
 
 
 class Prompter:
-    """Turns prompts into token ids, for one checkpoint."""
+    """Turns prompts into token ids, for one checkpoint: a folder or a GGUF file."""
 
     def __init__(self, folder: Path, vocabulary: int) -> None:
         self.folder, self.vocabulary = folder, vocabulary
-        self.tokenizer, self.template = read_tokenizer(folder), read_template(folder)
+        if is_gguf(folder):
+            self.tokenizer, self.template, self.named = from_metadata(read_metadata(folder), folder)
+        else:
+            self.tokenizer, self.template, self.named = (
+                read_tokenizer(folder),
+                read_template(folder),
+                named_tokens(folder),
+            )
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end an answer, by the tokenizer's settings and by the model's markup."""
         markup = self.template.markup if self.template else None
-        ends = [mended(named_tokens(self.folder).get("eos_token", "")), *(markup.ends if markup else ())]
-        return frozenset(
-            n for end in ends if self.tokenizer and (n := self.tokenizer.backend.token_to_id(end)) is not None
-        )
+        named = (mended(self.named.get(f"{job}_token", "")) for job in ("eos", "eot", "eom"))
+        ends = {*named, *markup.ends} - set(markup.tokens) if markup else set(named)
+        ids = map(self.tokenizer.backend.token_to_id, ends) if self.tokenizer else ()
+        return frozenset(n for n in ids if n is not None)
 
     def bare_ids(self, prompt: Prompt) -> list[int]:
         """The ids of a string, without the chat template."""
         if not isinstance(prompt, str) or self.tokenizer is None:
             raise RequestError("Going without the template needs a tokenizer and a prompt that is one string.")
         plain_messages([{"role": "user", "content": prompt}])
-        return self._encoded(prompt, special=True)
+        ids, bos = self._encoded(prompt, special=True), self.named.get("bos_token")
+        doubled = bos and prompt.startswith(bos) and len(self.tokenizer.encode("", add_special_tokens=True))
+        return ids[1:] if doubled and ids[:1] == ids[1:2] else ids
 
     @cached_property
     def shield(self) -> Shield:
@@ -124,6 +135,8 @@ class Prompter:
     def _with_media(self, messages: Sequence[Any], options: Mapping[str, Any]) -> Pictured:
         from firewing.chat.media.reader import MediaReader  # the image library weighs on a budget, so text goes without
 
+        if is_gguf(self.folder):
+            raise RequestError(f"{self.folder} takes only text. For images and video, use the model's safetensors.")
         reader = MediaReader(self.folder, read_object(self.folder / "config.json"), self.tokenizer)
         plain, items = reader.as_text(messages, bool(options.get("add_vision_id")))
         return Pictured(*reader.expanded(self.ids(plain, **options), items))

@@ -14,7 +14,7 @@ from ..base.errors import CheckpointError, RequestError
 from ..base.files import read_text
 from .stretches import encode_in_stretches
 
-# %% ../../nbs/chat/tokenizer.ipynb #2718ec70
+# %% ../../nbs/chat/tokenizer.ipynb #e762fb80
 def valid_text(text: str) -> str:
     try:
         text.encode()
@@ -23,14 +23,18 @@ def valid_text(text: str) -> str:
     return text
 
 
+def _read(file: Path) -> tokenizers.Tokenizer:
+    text = read_text(file, CheckpointError)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as cause:  # the library raises nothing more specific
+        lfs = " It is a Git LFS pointer: run `git lfs pull`." if text.startswith("version ") else ""
+        raise CheckpointError(f"{file} is not a tokenizer: {cause}.{lfs}") from cause
+
+
 class Tokenizer:
-    def __init__(self, file: Path) -> None:
-        text = read_text(file, CheckpointError)
-        try:
-            self.backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as cause:  # the library raises nothing more specific
-            lfs = " It is a Git LFS pointer: run `git lfs pull`." if text.startswith("version ") else ""
-            raise CheckpointError(f"{file} is not a tokenizer: {cause}.{lfs}") from cause
+    def __init__(self, source: Path | tokenizers.Tokenizer) -> None:
+        self.backend = source if isinstance(source, tokenizers.Tokenizer) else _read(source)
         self.backend.no_truncation()
         self.backend.no_padding()
 

@@ -93,8 +93,8 @@ class Held:
         """A random walk, drawn ever more to the signs that end things. None if it does not end."""
         answer, weights = [], np.ones(320)
         weights[self.tokenizer.encode('0123456789-.,[{nul"')] = 8
-        closing = [*self.tokenizer.encode('"]}\n</parameter>@:.b'), STOP]
         tag = QUOTE if self.markup is GEMMA else "\n</parameter>"
+        closing = [*self.tokenizer.encode('"]}@:.ab' + tag), STOP]
         while len(answer) < 1500:
             weights[closing] = 4 + len(answer) / 4
             odds = self.constraint.allowed(answer) * weights
