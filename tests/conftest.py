@@ -20,6 +20,7 @@ FIXTURES = ROOT / "fixtures"
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 SMALL_MODELS = ["granite-small", "qwen-small", "qwen-odd", "qwen-long"]
 
+os.environ["FIREWING_KEEP_PREFIXES"] = "off"  # the tests that want them turn them on, in a folder of their own
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['MtpDrafter']
 
-# %% ../../nbs/decode/mtp.ipynb #72823924
+# %% ../../nbs/decode/mtp.ipynb #e67732d8
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,14 +14,14 @@ from .drafts import MAX_ROWS, Proposal, draft_from
 from .sampling import Sampling, finite
 from .width import NetworkDrafter
 from ..models.decoder import BLOCK_ROWS, Advance, Decoder
-from ..models.qwen.mtp import MtpHead
+from ..models.head import DraftHead
 from ..models.state import Held, State, arrays_of
 
-# %% ../../nbs/decode/mtp.ipynb #9a014ccb
+# %% ../../nbs/decode/mtp.ipynb #bd9f32d7
 class MtpDrafter(NetworkDrafter):
     name = "mtp"
 
-    def __init__(self, head: MtpHead, target: Decoder, norm: str = "stream") -> None:
+    def __init__(self, head: DraftHead, target: Decoder, norm: str = "stream") -> None:
         super().__init__(MAX_ROWS - 1)
         self.head, self.target, self.norm, self.state = head, target, norm, head.new_state()
 
@@ -33,7 +33,7 @@ class MtpDrafter(NetworkDrafter):
         return text[len(self.state) + 1 : len(self.state) + 1 + count]
 
     def absorb(self, text: Sequence[int], advance: Advance, rows: int) -> None:
-        self.waiting.append(advance.streams[:rows])
+        self.waiting.append(self.head.taken(self.target, advance.streams[:rows]))
         if sum(map(len, self.waiting)) > MAX_ROWS:
             streams = self._take_waiting()
             self.state.reserve(len(text))

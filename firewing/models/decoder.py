@@ -135,7 +135,7 @@ class Advance(NamedTuple):
     streams: mx.array  # after the last layer
     taps: dict[int, mx.array]  # after the layers that were asked for
 
-# %% ../../nbs/models/decoder.ipynb #ad7e175c
+# %% ../../nbs/models/decoder.ipynb #8264970e
 class Decoder(nn.Module):
     """A stack of mixture-of-experts layers between an embedding and a head."""
 
@@ -147,6 +147,7 @@ class Decoder(nn.Module):
     def __init__(self, vocab_size: int, width: int, tied: bool) -> None:
         super().__init__()
         self.vocab_size, self.tied = vocab_size, tied
+        self.windows: Sequence[int] = [0]  # of the layers that attend; 0 is the whole context
         self.lm_head = Linear(width, vocab_size)
         if not tied:
             self.embed_tokens = Embedding(vocab_size, width)
@@ -164,8 +165,8 @@ class Decoder(nn.Module):
         raise NotImplementedError
 
     def keys_read(self, context: int) -> int:
-        """How many earlier tokens one query attends to."""
-        return context
+        """How many earlier tokens one query attends to, in the mean over the layers that attend."""
+        return sum(min(context, window or context) for window in self.windows) // max(1, len(self.windows))
 
     def spill_to(self, overflow: Overflow) -> None:
         """Have new states keep the `spillable` part of a long context there."""

@@ -10,13 +10,18 @@ from typing import NoReturn
 from ..base.errors import CheckpointError, quoted
 from .family import Config, Family
 
-# %% ../../nbs/models/families.ipynb #43e6d126
+# %% ../../nbs/models/families.ipynb #96aad8d8
 FAMILIES = {
     "diffusion_gemma": "gemma",
+    "gemma4": "gemma4",
+    "gpt_oss": "gpt_oss",
     "granitemoe": "granite",
+    "qwen3_5_moe": "qwen35",
+    "qwen3_moe": "qwen3",
     "qwen4_exp": "qwen",
-    "qwen4_exp_text": "qwen",
+    "qwen4_moe": "qwen",
 }
+FAMILIES |= {f"{kind}_text": FAMILIES[kind] for kind in ("gemma4", "qwen3_5_moe", "qwen4_exp", "qwen4_moe")}
 TARGET = "qwen4_exp"
 
 

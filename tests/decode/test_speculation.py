@@ -144,7 +144,7 @@ class Chain:
         state.extend(ids)
         return drafts.Advance(np.array(ids), {})
 
-    def read_prompt(self, ids, state, taps=()):
+    def read_prompt(self, ids, state, taps=(), reached=None):
         yield self.step(ids, state)
 
 

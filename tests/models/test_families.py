@@ -17,7 +17,7 @@ from firewing.planning.plan import make_plan
 from firewing.planning.rates import machine_profile
 from firewing.storage.policy import LEAST_SLOTS
 
-TOLERANCE = 2e-3
+TOLERANCE = 1e-3
 GREEDY = dict(temperature=0, max_tokens=16, ignore_eos=True)
 IDS = np.random.default_rng(0).integers(150, size=140).tolist()
 
@@ -63,9 +63,11 @@ def outputs(folder, slots=None):
         return np.append(logits, reply.token_ids)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_a_family_has_a_miniature(model_type):
-    assert model_type in [kind for _, kind, _ in miniatures()], "Add a small checkpoint with golden.npz to fixtures/."
+@pytest.mark.parametrize("family", sorted(set(FAMILIES.values())))
+def test_a_family_has_a_miniature(family):
+    assert family in [FAMILIES[kind] for _, kind, _ in miniatures()], (
+        "Add a small checkpoint with golden.npz to fixtures/."
+    )
 
 
 @token_by_token

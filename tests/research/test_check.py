@@ -11,7 +11,7 @@ from firewing.base.errors import BudgetError, FirewingError
 from firewing.chat.media import reader as media
 from firewing.chat.tokenizer import Tokenizer
 from firewing.cli.evidence import check
-from firewing.loading import layout
+from firewing.loading import experts
 from firewing.models.granite import model as granite
 from firewing.models.media import Media
 from firewing.models.qwen import attention, deltanet, model, ngram, vision
@@ -62,7 +62,7 @@ def from_the_first_rows(call):
 
 FAULTS = [
     ("tokenizer", Tokenizer, "encode", lambda call: lambda self, text, *rest: call(self, text.strip(), *rest)),
-    ("tensors", layout, "row_range", from_the_first_rows),
+    ("tensors", experts, "row_range", from_the_first_rows),
     ("embedding", model.Qwen, "enter", scaled),
     ("n-gram addresses", ngram, "recent_tokens", lambda call: lambda ids, _, *rest: call(ids, [], *rest)),
     ("n-gram rows", ngram.NgramEmbedding, "__call__", scaled),

@@ -3,15 +3,22 @@
 # %% auto #0
 __all__ = ['SLIDING', 'FULL', 'PUBLISHED', 'GemmaConfig', 'gemma_config', 'gemma_rotary']
 
-# %% ../../../nbs/models/gemma/config.ipynb #ae7e4b35
+# %% ../../../nbs/models/gemma/config.ipynb #306debf1
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..config import MAX_CANVAS, read_config, require, require_settings
+from firewing.models.config import (
+    MAX_CANVAS,
+    read_config,
+    require,
+    require_layer_types,
+    require_settings,
+    require_shares,
+)
 from ..rotary import RopeSettings, Rotary
 
-# %% ../../../nbs/models/gemma/config.ipynb #641c3716
+# %% ../../../nbs/models/gemma/config.ipynb #c18288f5
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
@@ -38,16 +45,16 @@ class GemmaConfig:
     canvas_length: int = 256
 
     def __post_init__(self) -> None:
-        kinds = self.layer_types
-        listed = isinstance(kinds, list) and len(kinds) == self.num_hidden_layers
+        require_layer_types(self.layer_types, self.num_hidden_layers, (SLIDING, FULL))
         require(
-            listed and all(kind in (SLIDING, FULL) for kind in kinds), "layer_types must name each layer's attention"
-        )
-        require(kinds[-1] == FULL, "the last layer must have full attention")  # transformers would change it to that
-        require(self.top_k_experts <= self.num_experts, "a token cannot use more experts than there are")
+            self.layer_types[-1] == FULL, "the last layer must have full attention"
+        )  # as transformers would make it
         require(self.canvas_length <= MAX_CANVAS, f"canvas_length may be at most {MAX_CANVAS:,}")
         for heads, _ in map(self.keys, (SLIDING, FULL)):
-            require(self.num_attention_heads % heads == 0, "key/value heads must divide the heads")
+            require_shares(self.num_attention_heads, heads, self.num_experts, self.top_k_experts)
+
+    def window(self, kind: str) -> int:
+        return self.sliding_window if kind == SLIDING else 0
 
     def keys(self, kind: str) -> tuple[int, int]:
         """The number and the width of a layer's key heads."""

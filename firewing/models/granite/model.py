@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['GraniteConfig', 'GraniteAttention', 'GraniteMoE', 'GraniteLayer', 'Granite']
 
-# %% ../../../nbs/models/granite/model.ipynb #937584eb
+# %% ../../../nbs/models/granite/model.ipynb #eda7a77c
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..config import read_config, require, require_settings
+from ..config import read_config, require_settings, require_shares
 from ..decoder import BeforeExperts, Decoder, Layer, WorkingBytes
 from ..parts import Experts, Linear, Norm, need, project
 from ..rotary import Rotary, rope_settings
@@ -21,7 +21,7 @@ from ...ops.fusing import fused
 from ...ops.mixture import route
 from ...ops.rowwise import add_scaled, rope
 
-# %% ../../../nbs/models/granite/model.ipynb #240513e7
+# %% ../../../nbs/models/granite/model.ipynb #bf348c6d
 @dataclass(frozen=True)
 class GraniteConfig:
     vocab_size: int
@@ -41,8 +41,9 @@ class GraniteConfig:
     tie_word_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        require(self.num_attention_heads % self.num_key_value_heads == 0, "key/value heads must divide the heads")
-        require(self.num_experts_per_tok <= self.num_local_experts, "a token cannot use more experts than there are")
+        require_shares(
+            self.num_attention_heads, self.num_key_value_heads, self.num_local_experts, self.num_experts_per_tok
+        )
 
     @property
     def head_width(self) -> int:

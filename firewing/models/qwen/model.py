@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['StreamReader', 'StreamGate', 'written', 'QwenMoE', 'QwenLayer', 'Qwen']
 
-# %% ../../../nbs/models/qwen/model.ipynb #f8dd43a4
+# %% ../../../nbs/models/qwen/model.ipynb #0880170d
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -15,8 +15,8 @@ from ..config import require
 from ..decoder import BLOCK_ROWS, BeforeExperts, Decoder, Layer, WorkingBytes
 from ..parts import MLP, Experts, Linear, Norm, need, project
 from .attention import SparseAttention
-from .config import QwenConfig, qwen_config, text_settings
-from .deltanet import DeltaNet
+from .config import HybridConfig, QwenConfig, qwen_config, text_settings
+from .deltanet import DeltaNet, deltanet_values
 from .ngram import NgramLayer
 from ..rotary import Rotary, rope_settings
 from ..spill import Overflow, gathered_rows
@@ -64,9 +64,9 @@ def written(opened: BeforeExperts, result: mx.array) -> mx.array:
     assert opened.gates is not None
     return opened.stream + result[:, None] * opened.gates
 
-# %% ../../../nbs/models/qwen/model.ipynb #68003434
+# %% ../../../nbs/models/qwen/model.ipynb #9c952c9a
 class QwenMoE(nn.Module):
-    def __init__(self, c: QwenConfig) -> None:
+    def __init__(self, c: HybridConfig) -> None:
         super().__init__()
         self.top, self.normalize = c.num_experts_per_tok, c.norm_topk_prob
         self.gate = Linear(c.hidden_size, c.num_experts, "router")
@@ -135,13 +135,11 @@ class QwenLayer(Layer):
     def _closed(self, result: mx.array, *opened: mx.array) -> mx.array:
         return written(BeforeExperts(*opened), result)
 
-# %% ../../../nbs/models/qwen/model.ipynb #971cb157
+# %% ../../../nbs/models/qwen/model.ipynb #4e0711a0
 def _footprint(c: QwenConfig) -> WorkingBytes:
     attending = sum(c.attends(layer) for layer in range(c.num_hidden_layers))
     streams, queries = c.hc_count * c.hidden_size, c.num_attention_heads * c.head_dim
-    values = c.linear_num_value_heads * c.linear_value_head_dim
-    channels = 2 * c.linear_num_key_heads * c.linear_key_head_dim + values
-    recurrent = values * c.linear_key_head_dim + channels * c.linear_conv_kernel_dim
+    recurrent, mixing = deltanet_values(c)
     ngram_windows = len(c.ple_layer_ids) * streams * c.ple_conv_kernel_size * c.ngram_size
     position = 2 * c.num_key_value_heads * c.head_dim + -(-c.indexer_head_dim // c.indexer_compress_ratio)
     pair, reach = 8 * c.num_key_value_heads * c.head_dim, c.indexer_budget + c.indexer_compress_ratio - 1
@@ -149,7 +147,7 @@ def _footprint(c: QwenConfig) -> WorkingBytes:
         fixed_state=4 * ((c.num_hidden_layers - attending + 4) * recurrent + 2 * ngram_windows),
         token_state=4 * attending * position,
         held_row=4 * (max(streams, (c.num_experts_per_tok + 3) * c.hidden_size) + streams + c.num_experts + c.head_dim),
-        block_row=4 * (18 * streams + max(4 * channels + 4 * values, 8 * queries + 2 * c.indexer_budget)),
+        block_row=4 * (18 * streams + max(mixing, 8 * queries + 2 * c.indexer_budget)),
         spillable=attending * pair,
         reach=reach,
         gathered=2 * pair * gathered_rows(reach) + 32 * BLOCK_ROWS * reach,

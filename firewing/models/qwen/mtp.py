@@ -3,20 +3,18 @@
 # %% auto #0
 __all__ = ['MtpHead', 'Mtp']
 
-# %% ../../../nbs/models/qwen/mtp.ipynb #6c49f51a
-from collections.abc import Sequence
-
+# %% ../../../nbs/models/qwen/mtp.ipynb #f1623a94
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..decoder import BeforeExperts, Decoder, WorkingBytes, next_blocks
+from ..decoder import WorkingBytes
+from ..head import DraftHead
 from ..parts import Linear, Norm
 from .model import Qwen, QwenLayer, StreamReader
-from ..state import State
 from ...ops.rowwise import rms_norm
 
-# %% ../../../nbs/models/qwen/mtp.ipynb #895188f6
-class MtpHead(nn.Module):
+# %% ../../../nbs/models/qwen/mtp.ipynb #8379a76f
+class MtpHead(DraftHead):
     def __init__(self, target: Qwen) -> None:
         super().__init__()
         c = target.config
@@ -35,21 +33,8 @@ class MtpHead(nn.Module):
             normed = hidden(streams)
         return self.fc_hidden(normed) + self.fc_embedding(self.pre_fc_norm_embedding(embeddings))[:, None]
 
-    def new_state(self) -> State:
-        return State([self.layers[0].new_state()])
-
-    def read(
-        self, target: Decoder, state: State, streams: mx.array, ids: Sequence[int], norm: str, tentative: bool = False
-    ) -> BeforeExperts:
-        """Attend for one block of rows. That is all the state needs, so no expert is read."""
-        (rows,) = next_blocks(state, ids, target.rotary, None, tentative)
-        return self.layers[0].attend(self.fuse(streams, target.embed(rows.ids), norm), rows, state.layers[0])
-
-    def predict(self, target: Decoder, before: BeforeExperts) -> tuple[mx.array, mx.array]:
-        """The streams and the logits of the last row that was read."""
-        layer, last = self.layers[0], BeforeExperts(*(part[-1:] for part in before))  # type: ignore[index]
-        streams = layer.finish(last, layer.experts(last.x, *layer.route(last.x)))
-        return streams, target.lm_head(self.hyper_connection_mixer(streams))
+    def leave(self, streams: mx.array) -> tuple[mx.array, mx.array]:
+        return streams, self.hyper_connection_mixer(streams)
 
 # %% ../../../nbs/models/qwen/mtp.ipynb #f26f9f18
 class Mtp(nn.Module):

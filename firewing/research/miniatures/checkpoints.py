@@ -5,8 +5,9 @@ __all__ = ['END_OF_TEXT', 'END_OF_TURN', 'GRANITE_SMALL', 'QWEN_SMALL', 'ROPE', 
            'RECORDED_ROWS', 'TEXT', 'perturbed_model', 'write_shards', 'save_as_granite_release',
            'save_as_qwen_release', 'save_byte_tokenizer', 'record_modules', 'save_golden']
 
-# %% ../../../nbs/research/miniatures/checkpoints.ipynb #8f45aed6
+# %% ../../../nbs/research/miniatures/checkpoints.ipynb #1074d5d3
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,14 @@ QWEN_LONG |= dict(hc_count=2, full_attention_interval=2, indexer_budget=32, inde
 QWEN_LONG |= dict(rope_parameters=ROPE | dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=128))
 QWEN_LONG |= dict(num_experts=4, num_experts_per_tok=1, max_position_embeddings=512)
 
-# %% ../../../nbs/research/miniatures/checkpoints.ipynb #9990955b
+# %% ../../../nbs/research/miniatures/checkpoints.ipynb #ae0e83e2
 def perturbed_model(settings: Mapping[str, Any], seed: int) -> Any:
     """A transformers model with no weight left at its starting value."""
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
+    kind = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
+    model = kind.from_config(transformers.AutoConfig.for_model(**deepcopy(dict(settings))))
     random = np.random.default_rng(seed)
     for name, weight in sorted(model.named_parameters()):
         noise = torch.tensor(random.standard_normal(weight.shape), dtype=torch.float32)
@@ -65,14 +67,17 @@ def perturbed_model(settings: Mapping[str, Any], seed: int) -> Any:
             weight.data = start + 0.3 * noise
         else:
             weight.data = noise * (0.3 if "embed" in name else weight.shape[-1] ** -0.5)
+    for name, scalar in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            scalar.fill_(random.uniform(0.6, 1.2))
     return model.to(torch.bfloat16)
 
-# %% ../../../nbs/research/miniatures/checkpoints.ipynb #a980e533
+# %% ../../../nbs/research/miniatures/checkpoints.ipynb #bef69b9b
 def write_shards(folder: Path, shards: Mapping[str, Mapping[str, Any]]) -> None:
     """Write torch tensors, given by file and name, with an index if there are several files."""
     import torch
 
-    dtypes = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int64: "I64"}
+    dtypes = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int64: "I64", torch.uint8: "U8"}
     for file, tensors in shards.items():
         with atomic_file(folder / file) as out:
             out.write(header_bytes({name: (dtypes[t.dtype], t.shape) for name, t in tensors.items()}))

@@ -23,17 +23,18 @@ from ...storage.cache import ExpertCache
 from ...storage.policy import LEAST_SLOTS
 from ...storage.reader import Reader
 
-# %% ../../../nbs/research/parity/reference.ipynb #180f5064
+# %% ../../../nbs/research/parity/reference.ipynb #0c1558d0
 def reference_model(folder: Path, dtype: str = "float32") -> Any:
     """A whole checkpoint in transformers."""
     import torch
     import transformers
 
-    with_vision = "text_config" in read_object(folder / "config.json")
+    with_vision = "text_config" in (config := read_object(folder / "config.json"))
     kind = transformers.AutoModelForImageTextToText if with_vision else transformers.AutoModelForCausalLM
-    return kind.from_pretrained(
-        folder, dtype=getattr(torch, dtype), attn_implementation="eager", experts_implementation="eager"
-    ).eval()
+    plain = dict(dtype=getattr(torch, dtype), attn_implementation="eager", experts_implementation="eager")
+    if "quantization_config" in config and config["quantization_config"].get("quant_method") == "mxfp4":
+        plain["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    return kind.from_pretrained(folder, **plain).to(plain["dtype"]).eval()
 
 # %% ../../../nbs/research/parity/reference.ipynb #4417573c
 @contextmanager
