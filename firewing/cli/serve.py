@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['listen', 'serve']
 
-# %% ../../nbs/cli/serve.ipynb #4cb63db6
+# %% ../../nbs/cli/serve.ipynb #94317681
 import ipaddress
 import logging
 import os
@@ -24,8 +24,20 @@ from ..api.model import Model
 from ..api.pressure import giving_way
 from ..api.unloaded import UnloadedModel
 from ..base.errors import RequestError, quoted
+from ..base.host import no_progress
+from ..base.prefix_folder import prefix_cap, prefix_folder
+from ..base.sizes import format_size
 from .generate import ParseSpecial
-from .terminal import Json, Memory, ModelName, PromptsFrom, budget_of, print_json, progress_bar
+from firewing.cli.terminal import (
+    Json,
+    KeepPrefixes,
+    Memory,
+    ModelName,
+    PromptsFrom,
+    budget_of,
+    print_json,
+    progress_bar,
+)
 from ..research.evidence.provenance import describe_model
 
 # %% ../../nbs/cli/serve.ipynb #d9ace87d
@@ -46,7 +58,28 @@ def _checked_key(given: str | None) -> str | None:
         raise RequestError("The API key is empty. Give one, or leave out --api-key and FIREWING_API_KEY.")
     return key and key.strip()
 
-# %% ../../nbs/cli/serve.ipynb #b73020fd
+# %% ../../nbs/cli/serve.ipynb #64715aa5
+def _listen_for(host: str, port: int, allowed: list[str], key: str | None) -> tuple[socket.socket, str, list[str]]:
+    """Also the names that the server answers to."""
+    if wrong := [name for name in allowed if not re.fullmatch(r"\s*(\*|[\w.:\[\]-]+)\s*", name)]:
+        raise RequestError(f"--allow-host is {quoted(wrong[0])}, but must be a name such as box.example.org, or *.")
+    listener, url = listen(host, port)
+    local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if not (key or local):
+        warnings.warn("Anyone who can reach this address can use the model. Set --api-key.", stacklevel=1)
+    return listener, url, [host, *allowed] if local or allowed else ["*"]
+
+
+def _announce(json: bool, url: str, name: str, mode: str, context: int, cap: int) -> None:
+    if json:
+        prefixes = str(prefix_folder()) if cap else None
+        print_json({"url": url, "model": name, "mode": mode, "context_length": context, "prefixes": prefixes})
+        sys.stdout.flush()
+    else:
+        kept = f"\nPrefixes are kept in {prefix_folder()}, up to {format_size(cap)}." * bool(cap)
+        print(f"Serving {name} in {mode} mode at {url}, with room for {context:,} tokens.{kept}", file=sys.stderr)
+
+# %% ../../nbs/cli/serve.ipynb #4f3c79d2
 def serve(
     model: ModelName = None,
     memory: Memory = None,
@@ -69,26 +102,26 @@ def serve(
     parse_special: ParseSpecial = False,
     diffusion: dict[str, Any] | None = None,
     prompts_from: PromptsFrom = None,
+    keep_prefixes: KeepPrefixes = None,
+    reuse_prefix: Annotated[
+        bool | None, typer.Option(help="Start from earlier prompts. Default: unless forcing or tracing.")
+    ] = None,
 ) -> None:
-    """Serve a model to OpenAI's clients, until interrupted."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise RequestError("This needs FastAPI and uvicorn: pip install 'firewing[server]'.")
+    """Serve a model to OpenAI's and Anthropic's clients, until interrupted."""
+    if not all(map(find_spec, ["fastapi", "uvicorn", "prometheus_client"])):
+        raise RequestError("This needs FastAPI, uvicorn and prometheus_client: pip install 'firewing[server]'.")
     from firewing.server.app import run
     from firewing.server.exchange import Limits
-    from firewing.server.worker import Worker, log
+    from firewing.server.monitor import log
+    from firewing.server.worker import Worker
 
-    key, budget = _checked_key(api_key), budget_of(memory)
+    key, budget, cap = _checked_key(api_key), budget_of(memory), prefix_cap(keep_prefixes)
     options: dict[str, Any] = dict(draft=draft, draft_tokens=draft_tokens, trace=trace, force_windows=force_windows)
-    options |= {"parse_special": parse_special, **(diffusion or {})}
+    options |= {"parse_special": parse_special, "reuse_prefix": reuse_prefix, **(diffusion or {})}
     for path in force_ids or ():
         refuse_overwriting({"force_ids": path, "trace": trace})
-    if wrong := [name for name in allow_host or () if not re.fullmatch(r"\s*(\*|[\w.:\[\]-]+)\s*", name)]:
-        raise RequestError(f"--allow-host is {quoted(wrong[0])}, but must be a name such as box.example.org, or *.")
-    listener, url = listen(host, port)
-    local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    hosts = [host, *(allow_host or ())] if local or allow_host else ["*"]
-    if not (key or local):
-        warnings.warn("Anyone who can reach this address can use the model. Set --api-key.", stacklevel=1)
+    cap = 0 if reuse_prefix is False else cap
+    listener, url, hosts = _listen_for(host, port, allow_host or [], key)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     with listener, progress_bar() as progress:
@@ -96,12 +129,9 @@ def serve(
         forced = [forced_ids(path, unloaded.blueprint.network.vocab_size) for path in force_ids or ()]
         example: Any = [{"role": "user", "content": "Hello"}] if unloaded.prompter.template else [0]
         unloaded.check(example, options | {"force_ids": forced[0]} if forced and unloaded.diffusion else options)
-        with Model(unloaded, budget, progress) as loaded, giving_way(loaded), suppress(KeyboardInterrupt):
+        with Model(unloaded, budget, progress, cap) as loaded, giving_way(loaded), suppress(KeyboardInterrupt):
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             worker = Worker(loaded, describe_model(unloaded.folder)["name"], options, forced)
-            if json:
-                print_json({"url": url, "model": worker.name, "mode": loaded.mode})
-                sys.stdout.flush()
-            else:
-                print(f"Serving {worker.name} in {loaded.mode} mode at {url}", file=sys.stderr)
+            worker.runtime.progress.progress = no_progress  # from here on the log tells it
+            _announce(json, url, worker.name, loaded.mode, worker.context, cap)
             run(worker, listener, key, Limits(queue, keep_alive), hosts)

@@ -3,35 +3,41 @@
 # %% auto #0
 __all__ = ['LOCAL_ORIGIN', 'ROUTES', 'check_access', 'check_host', 'host_name', 'build_app', 'run']
 
-# %% ../../nbs/server/app.ipynb #474b5862
+# %% ../../nbs/server/app.ipynb #05537613
 import hmac
 import ipaddress
 import re
 import socket
 import threading
-import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from ..base.errors import FirewingError, quoted
 from ..base.host import footprint, peak_footprint
-from .completions import Refusal, refusal_for
+from .bodies import Json
 from .exchange import Exchange, Limits, json_response
+from .monitor import Monitor, Outcome, SlowSteps
+from .protocol import Refusal, refusal_for
+from .protocols.table import PROTOCOLS, protocol_of
 from .worker import Line, Worker
 
-# %% ../../nbs/server/app.ipynb #41ad4f1e
+# %% ../../nbs/server/app.ipynb #1633d085
 LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!https?:)[a-z-]+://.*", re.IGNORECASE)
 
 
-def check_access(authorization: str, origin: str | None, key: str | None) -> None:
-    scheme, _, given = authorization.partition(" ")
-    if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), key.encode())):
-        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+def check_access(headers: Mapping[str, str], key: str | None) -> None:
+    (scheme, _, token), origin = headers.get("authorization", "").partition(" "), headers.get("origin")
+    given = [token * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
+    if key and not any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given):
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
         raise Refusal(401, message, "invalid_api_key")
     if not key and origin and not LOCAL_ORIGIN.fullmatch(origin):
         raise Refusal(403, f"Requests from the web page {quoted(origin)} need the server to have an API key.")
@@ -52,95 +58,104 @@ def host_name(host: str) -> str:
     host = host.strip().lower()
     return re.sub(r"^\[(.*)\](:\d*)?$|^([^:]*):\d*$", r"\1\3", host).removesuffix(".")
 
-# %% ../../nbs/server/app.ipynb #d9ac4eaa
-ROUTES = {"/v1/chat/completions": "POST", "/v1/completions": "POST", "/v1/models": "GET", "/health": "GET"}
+# %% ../../nbs/server/app.ipynb #a06cb4a8
+ROUTES = dict.fromkeys(PROTOCOLS, "POST") | {"/v1/models": "GET", "/health": "GET", "/metrics": "GET"}
 
 
 def _advice(path: str) -> str:
     if path in ROUTES:
         return f"Use {ROUTES[path]}."
     if f"/v1{re.sub('^(/+v1)*/*', '/', path)}" in ROUTES:
-        return "Clients need a base URL that ends in /v1, once."
+        return "The path needs /v1, once. It ends the base URL of OpenAI's clients, and Anthropic's add it themselves."
     lacking = "Firewing computes no embeddings, so use another server for them. " * ("embed" in path)
     return f"{lacking}This server has only {', '.join(ROUTES)}."
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, HTTPException):
-        path = request.scope["path"]
         error = Refusal(error.status_code, f"{error.detail}: {request.method} {quoted(path)}. {_advice(path)}")
     refusal = refusal_for(error)
-    return json_response(refusal.body(), refusal.status, {"Retry-After": "5"} if refusal.status == 429 else None)
+    request.app.state.monitor.record(Outcome(path if path in ROUTES else quoted(path), refusal.status, refusal.code))
+    body = protocol_of(path, request.headers).error(refusal)
+    return json_response(body, refusal.status, {"Retry-After": "5"} if refusal.status == 429 else None)
+
+# %% ../../nbs/server/app.ipynb #42b61d2b
+def _card(name: str, context: int) -> Json:
+    now = datetime.now(UTC).replace(microsecond=0)
+    card = dict(id=name, object="model", created=int(now.timestamp()), owned_by="firewing")
+    card |= dict(type="model", display_name=name, created_at=now.isoformat(), lifecycle="active")
+    return card | dict.fromkeys(["context_length", "max_model_len", "max_input_tokens"], context)
 
 
-def _health(requests: int, changed: list[str]) -> Response:
+def _health(worker: Worker, requests: int) -> Response:
+    changed, standing = worker.changed_files(), worker.runtime.progress.now
     state = dict(status="files_changed", changed_files=changed) if changed else dict(status="ok")
     load = dict(requests=requests, memory_bytes=footprint(), peak_memory_bytes=peak_footprint())
-    return json_response({**state, **load}, 503 if changed else 200)
+    return json_response({**state, **load, "progress": standing and asdict(standing)}, 503 if changed else 200)
 
-# %% ../../nbs/server/app.ipynb #ffc1b698
+# %% ../../nbs/server/app.ipynb #70d32915
 def build_app(
-    line: Line,
-    exchanges: set[Exchange],
-    name: str,
-    key: str | None,
-    limits: Limits,
-    hosts: Collection[str] = ("*",),
-    changed_files: Callable[[], list[str]] = list,
+    worker: Worker, line: Line, exchanges: set[Exchange], key: str | None, limits: Limits, hosts: Collection[str]
 ) -> FastAPI:
-    """The routes for the model called `name`. `exchanges` is kept to the requests in progress."""
+    """The routes. `exchanges` is kept to the requests in progress."""
+    name, card = worker.name, _card(worker.name, worker.context)
 
     async def host(request: Request) -> None:
         check_host(request.headers.get("host", "localhost"), hosts)
 
     async def access(request: Request) -> None:
-        check_access(request.headers.get("authorization", ""), request.headers.get("origin"), key)
+        check_access(request.headers, key)
 
-    async def place() -> AsyncIterator[Exchange]:
+    async def place(request: Request) -> AsyncIterator[Exchange]:
         if len(exchanges) > limits.queue:
             raise Refusal(429, f"The queue is full: {limits.queue} requests are waiting. Try again.", "queue_full")
-        exchanges.add(exchange := Exchange(line, name, limits))
+        route = request.scope["path"]
+        exchanges.add(exchange := Exchange(line, PROTOCOLS[route](name), limits))
         try:
             yield exchange
+            monitor.record(exchange.outcome(route))
         finally:
             exchanges.remove(exchange)
             exchange.close()
 
+    async def answer(request: Request, exchange: Annotated[Exchange, Depends(place)]) -> Response:
+        return await exchange.respond(request)
+
     handlers: dict[Any, Any] = dict.fromkeys([HTTPException, FirewingError, Exception], _error_response)
     app = FastAPI(openapi_url=None, exception_handlers=handlers, dependencies=[Depends(host)])
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(access)])
-    card = dict(id=name, object="model", created=int(time.time()), owned_by="firewing")
+    app.state.monitor = monitor = Monitor(lambda: len(exchanges))
+    guarded = APIRouter(dependencies=[Depends(access)])
 
     @app.get("/health")
     async def health() -> Response:
-        return _health(len(exchanges), changed_files())
+        return _health(worker, len(exchanges))
 
-    @v1.get("/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+    @guarded.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(monitor.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @v1.get("/models/{asked:path}")
-    async def model(asked: str) -> dict[str, Any]:
+    @guarded.get("/v1/models")
+    async def models() -> Json:
+        return dict(object="list", data=[card], has_more=False, first_id=name, last_id=name)
+
+    @guarded.get("/v1/models/{asked:path}")
+    async def model(asked: str) -> Json:
         if asked != name:
             raise Refusal(404, f"This server has the model {name}, not {quoted(asked)}.", "model_not_found")
         return card
 
-    @v1.post("/chat/completions")
-    async def chat(request: Request, exchange: Annotated[Exchange, Depends(place)]) -> Response:
-        return await exchange.respond(request, chat=True)
-
-    @v1.post("/completions")
-    async def complete(request: Request, exchange: Annotated[Exchange, Depends(place)]) -> Response:
-        return await exchange.respond(request, chat=False)
-
-    app.include_router(v1)
+    for route in PROTOCOLS:
+        guarded.post(route)(answer)
+    app.include_router(guarded)
     return app
 
-# %% ../../nbs/server/app.ipynb #08d0afb6
+# %% ../../nbs/server/app.ipynb #9a9c6c5d
 def run(worker: Worker, listener: socket.socket, key: str | None, limits: Limits, hosts: Collection[str]) -> None:
     """Serve on a listening socket until interrupted. Call it on the thread that loaded the model."""
     line, exchanges = Line(), set[Exchange]()
-    app = build_app(line, exchanges, worker.name, key, limits, hosts, worker.changed_files)
+    app = build_app(worker, line, exchanges, key, limits, hosts)
+    worker.runtime.progress.listeners.append(SlowSteps())
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", timeout_graceful_shutdown=2))
     (http := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
     try:

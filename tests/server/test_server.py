@@ -21,6 +21,7 @@ from servers import events, serving, turn
 import firewing
 from firewing.api.model import runtime_of
 from firewing.server import bodies
+from firewing.server.protocols import completions
 
 SMALL, KEY, BUDGET, QUEUE = FIXTURES / "qwen-small", "sesame", 250_000_000, 8
 CHAT, PLAIN = "/v1/chat/completions", "/v1/completions"
@@ -149,11 +150,11 @@ def test_other_servers_fields_are_honoured(server, model):
 
 @pytest.mark.parametrize("value", [2, "x", [1], {"a": 1}])
 def test_other_servers_fields_are_otherwise_refused(value):
-    known = "typical_p dry_multiplier xtc_probability json_schema samplers n_cmpl lora reasoning_budget_tokens"
+    known = "typical_p dry_multiplier xtc_probability json_schema samplers n_cmpl lora"
     known += " stop_token_ids bad_words structured_outputs truncate_prompt_tokens chat_template add_special_tokens"
     for name in known.split():
         with pytest.raises(firewing.FirewingError, match=f"does not support {name},"):
-            bodies.read_ask(json.dumps(HELLO | {name: value}).encode(), chat=True)
+            completions.Chat.read(HELLO | {name: value})
 
 
 def prompt_of(server, **fields):
@@ -225,7 +226,16 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
     max_leaves=6,
 )
-FIELDS = [*bodies.COMMON, *bodies.CHAT, "messages", "prompt", "stream", "stream_options", "reasoning", "max_tokens"]
+FIELDS = [
+    *completions.COMMON,
+    *completions.CHAT,
+    "messages",
+    "prompt",
+    "stream",
+    "stream_options",
+    "reasoning",
+    "max_tokens",
+]
 
 
 @given(name=st.sampled_from(FIELDS), value=VALUES, path=st.sampled_from([CHAT, PLAIN]))
