@@ -4,8 +4,9 @@
 __all__ = ['USUAL_BITS', 'LEAST_BITS', 'MOST_BITS', 'LEANING', 'STRETCH', 'DAMPING', 'PRIOR', 'BALANCE', 'check_bits',
            'shared_out', 'moments_of', 'feedback', 'fitted', 'LayerFit']
 
-# %% ../../nbs/loading/fitting.ipynb #6f17c430
+# %% ../../nbs/loading/fitting.ipynb #9d163029
 from collections.abc import Sequence
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from ..base.errors import CheckpointError, RequestError
 from .calibration import Seen
 from ..ops.rowwise import activate
-from ..ops.weights import BLOCK, Encoding, Matrix, matrix_from_parts
+from ..ops.weights import BLOCK, Encoding, Matrix, bias_of, matrix_from_parts
 from ..storage.forms.affine import affine_matrix, group_for
 from ..storage.forms.form import float_bands
 from ..storage.forms.trellis import EIGHTHS, rotated, search
@@ -59,7 +60,7 @@ def fitted(values: np.ndarray, eighths: int, shares: np.ndarray | None) -> Matri
     rows, cols = values.shape
     return matrix_from_parts(Encoding("trellis", rows, cols, eighths, BLOCK), search(rotated(values), eighths, shares))
 
-# %% ../../nbs/loading/fitting.ipynb #d6eb7175
+# %% ../../nbs/loading/fitting.ipynb #70c780ab
 PRIOR, BALANCE = 1.5, 1
 
 
@@ -69,18 +70,20 @@ def _leaning_on(prior: np.ndarray, rows: np.ndarray, shares: np.ndarray) -> np.n
     return feedback(trust * moments_of(rows * shares[:, None]) + (1 - trust) * prior)
 
 
-def _hidden(x: np.ndarray, gate: np.ndarray, up: np.ndarray, activation: str) -> np.ndarray:
-    return np.array(activate(mx.array(x @ gate.T), activation, mx.array(x @ up.T))) if len(x) else gate.T[:0]
+def _hidden(x: np.ndarray, values: Sequence[np.ndarray], matrices: Sequence[Matrix], activation: str) -> np.ndarray:
+    biases = (0 if (bias := bias_of(matrix)) is None else bias for matrix in matrices)
+    gate, up = (mx.array(x @ it.T) + bias for it, bias in zip(values, biases, strict=True))
+    return np.array(activate(gate, activation, up)) if len(x) else values[0].T[:0]
 
 
-def _balanced(down: np.ndarray, hidden: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _balanced(down: np.ndarray, hidden: np.ndarray, shares: np.ndarray, free: bool) -> tuple[np.ndarray, np.ndarray]:
     """What to multiply each hidden value by, and the feedback of `down` afterwards."""
     variances, sizes = shares**2 @ hidden**2, np.linalg.norm(down, axis=0)
     spreads = np.sqrt(variances / (variances.mean() or 1) + 30 / (len(hidden) + 1))
-    factors = (sizes / (sizes.mean() or 1)).clip(min=1e-3) ** BALANCE
+    factors = (sizes / (sizes.mean() or 1)).clip(min=1e-3) ** (BALANCE * free)
     return factors, _leaning_on(moments_of(np.diag(spreads * factors)), hidden * factors, shares)
 
-# %% ../../nbs/loading/fitting.ipynb #e37c3d1e
+# %% ../../nbs/loading/fitting.ipynb #d5a94390
 class LayerFit:
     """Fits the experts of one layer. Without `seen`, it knows nothing of their inputs."""
 
@@ -98,11 +101,13 @@ class LayerFit:
             x, shares = self.seen.x[rows], self.seen.weights[rows, ranks]
             feedbacks[:2] = [_leaning_on(self.moments, x, shares)] * 2
             if len(up) % BLOCK == 0:
-                factors, feedbacks[2] = _balanced(down, _hidden(x, gate, up, self.activation), shares)
+                free = self.activation != "clamped_swiglu" and not matrices[1].bias  # or `up` cannot be scaled
+                hidden = _hidden(x, (gate, up), matrices[:2], self.activation)
+                factors, feedbacks[2] = _balanced(down, hidden, shares, free)
                 up, down = up * factors[:, None], down / factors
         return list(map(self._coded, matrices, (gate, up, down), shared_out(self.bits, *down.shape), feedbacks))
 
     def _coded(self, source: Matrix, values: np.ndarray, eighths: int, shares: np.ndarray | None) -> Matrix:
         if (group := group_for(values.shape[1])) == BLOCK:
-            return fitted(values, eighths, shares)
-        return affine_matrix(values, int(self.bits), group) if group else source
+            return replace(fitted(values, eighths, shares), bias=source.bias)
+        return replace(affine_matrix(values, int(self.bits), group), bias=source.bias) if group else source

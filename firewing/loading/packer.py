@@ -4,7 +4,7 @@
 __all__ = ['RECIPES', 'ZSTD_SHARE', 'DENSE_FILE_BYTES', 'WRITING_BYTES', 'Recipe', 'plan_files', 'side_files', 'weights_of',
            'Packed', 'pack', 'check_format']
 
-# %% ../../nbs/loading/packer.ipynb #005d334f
+# %% ../../nbs/loading/packer.ipynb #c8518e1c
 import errno
 import fcntl
 import json
@@ -35,6 +35,7 @@ from firewing.loading.writer import (
     EXACT,
     Coding,
     Unit,
+    bytes_of,
     planned,
     table_encoding,
     write_data_file,
@@ -64,12 +65,12 @@ RECIPES = {
     "compact": Recipe(Coding("trellis"), Coding("affine", 8)),
 }
 
-# %% ../../nbs/loading/packer.ipynb #45785156
+# %% ../../nbs/loading/packer.ipynb #e845e3c1
 ZSTD_SHARE = 0.92  # of the lossless size; for trained weights it is nearer 0.90
 
 
 def _expected(e: Encoding, coding: Coding) -> int:
-    new = planned(e, coding)[0]
+    new = planned(FORMS[e.format].without_gaps(e), coding)[0]
     return sum(FORMS[new.format].part_sizes(new))
 
 
@@ -81,11 +82,11 @@ def _expert_units(blueprint: Blueprint, coding: Coding, compressed: bool, fitter
     for path in sorted(groups, key=lambda path: (len(path), path)):
         shape = blueprint.needs.get(path, blueprint.needs[blueprint.expert_paths[0]]).shape[:3]
         record = layout.experts(path, *shape)
-        used = r"\.experts\.(\d+\.)?(gate_up|gate|up|down)_proj(\.weight|\.scales|\.biases|\.weight_scale_inv)?$"
+        used = r"\.experts\.(\d+\.)?(gate_up|gate|up|down)_proj([._](weight(_scale_inv)?|blocks|scales|bias(es)?))?$"
         names = [name for name in groups[path] if re.search(used, layout.family.path_of(name))]
-        matrices = [matrix for n in range(shape[0]) for matrix in record(n).stored]
-        size = sum(part.size for matrix in matrices for part in matrix.parts)
-        expected = sum(_expected(matrix.encoding, coding) for matrix in matrices)
+        records = [record(n) for n in range(shape[0])]
+        matrices, size = [matrix for it in records for matrix in it.stored], sum(map(bytes_of, records))
+        expected = sum(_expected(it.encoding, coding) + 4 * it.encoding.rows * bool(it.bias) for it in matrices)
         expected = int(expected * (ZSTD_SHARE if compressed else 1)) + shape[0] * 16384
         write = partial(write_experts, record=record, count=shape[0], coding=coding, compressed=compressed)
         if fitter:

@@ -2,9 +2,10 @@
 
 # %% auto #0
 __all__ = ['PIECE_BYTES', 'EXACT', 'LARGE_PAGE', 'SMALL_PAGE', 'Tell', 'Fit', 'BLOCK_BYTES', 'pieces_of', 'Coding', 'planned',
-           'write_matrix', 'write_experts', 'write_dense', 'table_encoding', 'write_table', 'Unit', 'write_data_file']
+           'write_matrix', 'bytes_of', 'write_experts', 'write_dense', 'table_encoding', 'write_table', 'Unit',
+           'write_data_file']
 
-# %% ../../nbs/loading/writer.ipynb #c7a13c9d
+# %% ../../nbs/loading/writer.ipynb #46a1b507
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -17,13 +18,13 @@ import numpy as np
 
 from ..base.errors import CheckpointError
 from ..checkpoint.manifest import Entry, checksum, file_checksum
-from .packed import spelled
-from ..ops.weights import Encoding, Matrix
+from .packed import BIASED, spelled
+from ..ops.weights import Encoding, Matrix, bias_of
 from ..storage.forms.form import WrittenForm, float_bands, part_bytes
 from ..storage.forms.table import FORMS
 from ..storage.planes import compress, stretches
 from ..storage.reader import PAGE, Reader, Slot
-from ..storage.records import Record, row_range
+from ..storage.records import Record, merged, row_range
 from ..storage.tables import Piece, block_checksums, matrix_of_rows, read_rows, row_sizes
 
 # %% ../../nbs/loading/writer.ipynb #c76ace6c
@@ -84,20 +85,29 @@ def write_matrix(
     out.write(bytes(-out.tell() % 64))
     return new, out.tell() - start
 
-# %% ../../nbs/loading/writer.ipynb #fcca09cc
+# %% ../../nbs/loading/writer.ipynb #52213b0a
 LARGE_PAGE, SMALL_PAGE = 16384, 4096
 Tell = Callable[[int], None]  # told how many of the source's bytes have just been packed
 Fit = Callable[[int, Sequence[Matrix]], Sequence[Matrix]]  # from an expert's number and matrices
 
 
-def _bytes_of(record: Record) -> int:
-    return sum(part.size for matrix in record.stored for part in matrix.parts)
+def bytes_of(record: Record) -> int:
+    return sum(run.size for run in merged([part for matrix in record.stored for part in matrix.extents]))
+
+
+def _write_biased(out: BinaryIO, matrix: Matrix, coding: Coding) -> tuple[Encoding, int]:
+    start, own = out.tell(), FORMS[matrix.encoding.format].gathered(matrix)
+    encoding, _ = write_matrix(out, own.encoding, [own].__iter__, coding)
+    if (bias := bias_of(matrix)) is not None:
+        out.writelines([np.array(bias).tobytes(), bytes(-bias.nbytes % 64)])
+    return encoding, out.tell() - start
 
 
 def _expert_bytes(matrices: Sequence[Matrix], coding: Coding, compressed: bool) -> tuple[bytes, list[Any]]:
     out = BytesIO()
-    written = [write_matrix(out, matrix.encoding, [matrix].__iter__, coding) for matrix in matrices]
-    listed = [item for encoding, length in written for item in (spelled(encoding), length)]
+    written, listed = [_write_biased(out, matrix, coding) for matrix in matrices], list[Any]()
+    for matrix, (encoding, length) in zip(matrices, written, strict=True):
+        listed += [spelled(encoding) + BIASED * bool(matrix.bias), length]
     if not compressed:
         return out.getvalue(), listed
     division = [stretch for encoding, length in written for stretch in stretches(encoding, length)]
@@ -128,9 +138,9 @@ def write_experts(
         data, listed = _expert_bytes(fit(n, current.matrices(slots[n % 2])), coding, compressed)
         data += bytes(-len(data) % page)
         yield [out.tell(), out.write(data), checksum(data), *listed]
-        tell(_bytes_of(current))
+        tell(bytes_of(current))
 
-# %% ../../nbs/loading/writer.ipynb #fba28329
+# %% ../../nbs/loading/writer.ipynb #3befc429
 def _sealed(out: BinaryIO, start: int) -> list[int]:
     out.flush()
     return [start, out.tell() - start, file_checksum(Path(out.name), start, out.tell() - start)]
@@ -140,7 +150,7 @@ def write_dense(out: BinaryIO, reader: Reader, tell: Tell, record: Record, codin
     start, e = out.tell(), record.stored[0].encoding
     encoding, length = write_matrix(out, e, lambda: pieces_of(record, reader), coding) if e.rows else (e, 0)
     yield [*_sealed(out, start), spelled(encoding), length]
-    tell(_bytes_of(record))
+    tell(bytes_of(record))
 
 # %% ../../nbs/loading/writer.ipynb #9d3fcc49
 BLOCK_BYTES = 2040

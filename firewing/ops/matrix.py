@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['widened', 'linear', 'linears', 'matrix_rows', 'combine_rows']
 
-# %% ../../nbs/ops/matrix.ipynb #6acc0c2f
+# %% ../../nbs/ops/matrix.ipynb #1dbcb132
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -13,9 +13,9 @@ from .backend import cpu_kernels, on_metal
 from .metal import products as metal
 from .metal.fusing import apart
 from .pacing import pace, paced
-from .weights import Matrix, affine_parts, affine_rows
+from .weights import MXFP4_STEPS, ROW_DECODERS, Matrix, affine_parts, mxfp4_parts
 
-# %% ../../nbs/ops/matrix.ipynb #060fb2bb
+# %% ../../nbs/ops/matrix.ipynb #2f0c1854
 def widened(weight: Matrix, band: slice) -> mx.array:
     """Some neighbouring rows of a matrix, in float32."""
     found = metal.matrix_rows(weight, mx.arange(band.start, band.stop)) if on_metal() else None
@@ -35,6 +35,8 @@ def linear(x: mx.array, weight: Matrix) -> mx.array:
         codes, *scaling = affine_parts(weight)
         scales, biases = (part.astype(mx.float32) for part in scaling)
         return mx.quantized_matmul(x, codes, scales, biases, group_size=e.group, bits=e.bits)
+    if e.format in MXFP4_STEPS:
+        return mx.quantized_matmul(x, *mxfp4_parts(weight), mode="mxfp4")
     products = (mx.matmul(x, widened(weight, band).T) for band in e.bands(pace.stride // 4))
     return mx.concatenate([paced(product, 4 * e.cols * product.shape[-1]) for product in products], axis=-1)
 
@@ -46,15 +48,15 @@ def linears(x: mx.array, weights: Sequence[Matrix]) -> list[mx.array]:
         return kernels.linears(x, [weight.native for weight in weights])
     return on_metal() and metal.linears(x, weights) or [linear(x, weight) for weight in weights]
 
-# %% ../../nbs/ops/matrix.ipynb #6b29e2c6
+# %% ../../nbs/ops/matrix.ipynb #fb30cba2
 def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array:
     """Rows `ids` (int32) of a matrix, in float32."""
     if kernels := cpu_kernels():
         return kernels.matrix_rows(weight.native, ids)
     if on_metal() and (found := metal.matrix_rows(weight, ids)) is not None:
         return found
-    if weight.encoding.format == "affine":
-        return affine_rows(weight, ids)
+    if decode := ROW_DECODERS.get(weight.encoding.format):
+        return decode(weight, ids)
     if weight.encoding.format == "lossless" and 0 < ids.size < weight.encoding.rows // 64:
         return mx.concatenate([weight.values(slice(row, row + 1)) for row in np.array(ids).tolist()]).astype(mx.float32)
     return weight.values()[ids].astype(mx.float32)

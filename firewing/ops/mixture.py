@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['route', 'expert_mlp', 'mix', 'every_pair', 'middle_mean']
 
-# %% ../../nbs/ops/mixture.ipynb #4476ca98
+# %% ../../nbs/ops/mixture.ipynb #7a86198c
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -17,7 +17,7 @@ from .metal import products as metal
 from .metal.fusing import apart
 from .pacing import paced, pieces
 from .rowwise import activate
-from .weights import Bank
+from .weights import Bank, Matrix, bias_of
 
 # %% ../../nbs/ops/mixture.ipynb #ef6a0ffc
 @apart
@@ -32,7 +32,11 @@ def route(logits: mx.array, top: int, normalize: bool = True) -> tuple[mx.array,
     best = mx.take_along_axis(logits, indices, axis=-1)
     return indices, mx.exp(best - mx.logsumexp(best if normalize else logits, axis=-1, keepdims=True))
 
-# %% ../../nbs/ops/mixture.ipynb #352f761f
+# %% ../../nbs/ops/mixture.ipynb #c17cb5c1
+def _biased(x: mx.array, weight: Matrix) -> mx.array:
+    return linear(x, weight) if (bias := bias_of(weight)) is None else linear(x, weight) + bias
+
+
 def expert_mlp(x: mx.array, bank: Bank, rows: mx.array, chosen: mx.array, activation: str = "silu") -> mx.array:
     """[pairs, width]: row `rows[p]` of x through expert `chosen[p]`, for each pair p."""
     if kernels := cpu_kernels():
@@ -44,7 +48,7 @@ def expert_mlp(x: mx.array, bank: Bank, rows: mx.array, chosen: mx.array, activa
     for number in np.unique(numbers):
         gate, up, down = bank.experts[number]
         inputs = x[mx.array(sources[numbers == number])]
-        result = linear(activate(linear(inputs, gate), activation, linear(inputs, up)), down)
+        result = _biased(activate(_biased(inputs, gate), activation, _biased(inputs, up)), down)
         results.append(paced(result, inputs.nbytes + 12 * len(inputs) * gate.encoding.rows))
     return mx.concatenate(results)[mx.array(np.argsort(np.argsort(numbers, kind="stable")))]
 

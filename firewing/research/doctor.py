@@ -37,10 +37,10 @@ from ..storage.forms.table import FORMS
 from ..storage.policy import LEAST_SLOTS
 from ..storage.reader import native_module
 
-# %% ../../nbs/research/doctor.ipynb #e720bf88
+# %% ../../nbs/research/doctor.ipynb #ea72e20b
 def products_case(random: np.random.Generator, name: str, *variant: Any) -> cases.Case:
-    data, places, values = bytearray(), [], []
-    for e in (Encoding(name, *shape, *variant) for shape in ((128, 256), (128, 256), (256, 128))):
+    data, places, values, hidden = bytearray(), [], [], max(128, FORMS[name].multiple(Encoding(name, 0, 0, *variant)))
+    for e in (Encoding(name, *shape, *variant) for shape in ((hidden, 256), (hidden, 256), (256, hidden))):
         parts = [part.ravel().view(np.uint8) for part in FORMS[name].made_up(e, random)]
         places.append((e, list[int]()))
         for part in parts:

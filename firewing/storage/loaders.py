@@ -157,18 +157,21 @@ class ThreadLoader(_Slots):
         self._slot_of = {key: slot for key, slot in self._slot_of.items() if self.held[key]}
         self._free = sorted(set(self._memory) - set(self._slot_of.values()))
 
-# %% ../../nbs/storage/loaders.ipynb #06eaaa04
+# %% ../../nbs/storage/loaders.ipynb #db794ff6
 class Places:
-    """Where each expert's matrices lie in a slot: for each, the number of its form and three offsets."""
+    """Where each expert's matrices lie in a slot, then any biases: each a form's number or -1, and three offsets."""
 
     def __init__(self, forms: list[tuple[Encoding, int]], table: np.ndarray) -> None:
         encodings = [(e.format, e.rows, e.cols, e.bits, e.group, e.scale_format) for e, _ in forms]
         self.forms, self.table, self.native = forms, table, extension() and extension().places(encodings, table)
 
+    def _matrix(self, slot: Slot, place: list[int], bias: list[int] | None = None) -> Matrix:
+        (encoding, parts), added = self.forms[place[0]], self._matrix(slot, bias) if bias and bias[0] >= 0 else None
+        return Matrix(slot.buffer, encoding, tuple([slot.start + offset for offset in place[1 : 1 + parts]]), added)
+
     def matrices(self, key: int, slot: Slot) -> Iterator[Matrix]:
-        for form, *offsets in self.table[key].tolist():
-            encoding, parts = self.forms[form]
-            yield Matrix(slot.buffer, encoding, tuple([slot.start + offset for offset in offsets[:parts]]))
+        places = self.table[key].tolist()
+        return (self._matrix(slot, *places[i::3]) for i in range(3))
 
 
 def make_loader(store: ExpertStore, reader: Reader) -> tuple[Any, Places | None]:
@@ -180,10 +183,12 @@ def make_loader(store: ExpertStore, reader: Reader) -> tuple[Any, Places | None]
             return ThreadLoader(store, reader), None
         runs.extend(numbers)
         starts.append(len(runs) // 7)
-        for encoding, parts in record.stored:
-            places.extend((forms.setdefault((encoding, len(parts)), len(forms)), *record.places(parts), 0, 0)[:4])
+        for it in (*record.stored, *(matrix.bias for matrix in record.stored)):
+            form = forms.setdefault((it.encoding, len(it.parts)), len(forms)) if it else -1
+            places.extend((form, *record.places(it.parts), 0, 0)[:4] if it else (form, 0, 0, 0))
     loader = native_module().Loader(reader.native, store.layers, store.experts, np.reshape(runs, (-1, 7)), starts)
-    return loader, Places(list(forms), np.reshape(places, (-1, 3, 4)))
+    table = np.reshape(places, (-1, 6, 4))
+    return loader, Places(list(forms), table if table[:, 3:, 0].max() >= 0 else table[:, :3].copy())
 
 
 def explained(failure: Exception, store: ExpertStore, reader: Reader) -> Exception:

@@ -18,12 +18,17 @@ from ..checkpoint.manifest import checksum, damaged
 from ..ops.weights import Encoding, Matrix
 from .reader import Extent, Reader, Slot, checksum_address
 
-# %% ../../nbs/storage/records.ipynb #46c44574
+# %% ../../nbs/storage/records.ipynb #64dbb384
 class Stored(NamedTuple):
     """A matrix on disk: one extent for each part of its form."""
 
     encoding: Encoding
     parts: tuple[Extent, ...]
+    bias: "Stored | None" = None  # as in `Matrix`
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return self.parts + self.bias.parts if self.bias else self.parts
 
 
 def extent_of(tensor: Tensor) -> Extent:
@@ -61,7 +66,7 @@ class Seal(NamedTuple):
             raise damaged(self.extent.file, self.name)
         return data
 
-# %% ../../nbs/storage/records.ipynb #ce3abaf4
+# %% ../../nbs/storage/records.ipynb #3503cdfd
 class Record:
     """Matrices that are read into one slot together."""
 
@@ -69,7 +74,7 @@ class Record:
         self.stored, self.alignment, self.seals = matrices, alignment, {seal.extent: seal for seal in seals}
         self.runs: list[tuple[Extent, int]] = []  # each with its place in the slot
         self.room = 0
-        for run in self.seals or merged([part for matrix in matrices for part in matrix.parts]):
+        for run in self.seals or merged([part for matrix in matrices for part in matrix.extents]):
             self.runs.append((run, self.room))
             self.room += run.room
 
@@ -106,9 +111,13 @@ class Record:
         start += self._place(parts[0]) - parts[0].offset  # in one run, the parts lie as they do in the file
         return tuple([start + part.offset for part in parts])
 
+    def _matrix(self, stored: Stored, slot: Slot) -> Matrix:
+        bias = self._matrix(stored.bias, slot) if stored.bias else None
+        return Matrix(slot.buffer, stored.encoding, self.places(stored.parts, slot.start), bias)
+
     def matrices(self, slot: Slot) -> list[Matrix]:
         """The matrices in a slot that has been filled."""
-        return [Matrix(slot.buffer, encoding, self.places(parts, slot.start)) for encoding, parts in self.stored]
+        return [self._matrix(stored, slot) for stored in self.stored]
 
     def read(self, reader: Reader, slot: Slot | None = None) -> list[Matrix]:
         """Read now, into a new slot unless one is given."""

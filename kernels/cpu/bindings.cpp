@@ -1,7 +1,6 @@
 // The Python module. Shapes are checked here and indices are clamped into range, because the kernels trust both.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -42,10 +41,13 @@ Enum named(const std::string& name, std::initializer_list<const char*> names) {
   return Enum(found - names.begin());
 }
 
-Format format_named(const std::string& name) { return named<Format>(name, {"f32", "bf16", "f16", "lossless", "affine", "fp8", "trellis"}); }
+Format format_named(const std::string& name) {
+  return named<Format>(name, {"f32", "bf16", "f16", "lossless", "affine", "fp8", "trellis", "mxfp4", "mxfp4_interleaved", "mxfp4_gguf",
+                              "q8_0", "q4_0", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"});
+}
 
 Activation activation_named(const std::string& name) {
-  return named<Activation>(name, {"silu", "sigmoid", "softplus", "exp", "gelu_tanh", "tanh"});
+  return named<Activation>(name, {"silu", "sigmoid", "softplus", "exp", "gelu_tanh", "tanh", "clamped_swiglu"});
 }
 
 // A matrix inside a byte buffer, which it keeps alive.
@@ -67,11 +69,12 @@ Weights make_weights(const array& buffer, const std::string& format, Index rows,
   return {buffer, placed(unplaced({format, rows, cols, bits, group, scale_format}), buffer.data<uint8_t>(), buffer.nbytes(), std::span(offsets))};
 }
 
-Places make_places(const std::vector<Encoding>& encodings, const nb::ndarray<const int32_t, nb::shape<-1, 3, 4>, nb::c_contig>& table) {
+Places make_places(const std::vector<Encoding>& encodings, const nb::ndarray<const int32_t, nb::shape<-1, -1, 4>, nb::c_contig>& table) {
   Places places;
   for (const Encoding& encoding : encodings) places.forms.push_back(unplaced(encoding));
-  places.experts.resize(table.shape(0));
-  std::memcpy(places.experts.data(), table.data(), table.nbytes());
+  places.each = table.shape(1);
+  places.places.resize(table.shape(0) * table.shape(1));
+  std::memcpy(places.places.data(), table.data(), table.nbytes());
   return places;
 }
 
@@ -84,12 +87,17 @@ struct Bank {
   std::shared_ptr<const ExpertList> list;
 };
 
-Bank make_bank(const std::vector<std::array<const Weights*, 3>>& experts) {
+// An expert is gate, up and down, and then their biases, which may be None or left out.
+Bank make_bank(const std::vector<std::vector<std::optional<Weights>>>& experts) {
   require(!experts.empty(), "a bank needs an expert");
   auto list = std::make_shared<ExpertList>();
-  for (const auto& [gate, up, down] : experts) {
-    list->buffers.insert(list->buffers.end(), {gate->buffer, up->buffer, down->buffer});
-    list->experts.push_back({gate->matrix, up->matrix, down->matrix});
+  for (const auto& given : experts) {
+    const auto matrix = [&](size_t i) {
+      const bool present = i < given.size() && given[i];
+      require(present || i >= 3, "an expert needs three matrices");
+      return present ? list->buffers.push_back(given[i]->buffer), given[i]->matrix : Matrix{};
+    };
+    list->experts.push_back({matrix(0), matrix(1), matrix(2), matrix(3), matrix(4), matrix(5)});
     const Matrix& first = list->experts[0].gate;
     require(fits(list->experts.back(), first.rows, first.cols), "the experts of a bank must have one shape");
   }

@@ -5,11 +5,12 @@
 // A reader is made for a few rows starting at `first`, and its `at(row, step, odd)` counts rows from there.
 
 constexpr Index kStep = 2 * kLanes;
+constexpr Index kStreamRows = 4, kAhead = 3072;  // see streaming.h; the bytes between a quarter's prefetches and its loads
 
-INLINE Vec from_f16(Bits half) {
-  const Bits size = half & 0x7FFF, sign = (half & 0x8000) << 16;
-  const Bits normal = (size << 13) + (112 << 23), special = normal + (112 << 23);
-  return Vec(sign | (size < 0x400 ? Bits(to_float(size) * 0x1p-24f) : size >= 0x7C00 ? special : normal));
+// How a matrix wants its inputs: split as above, split and then rotated (see `rotate`), or as they are.
+enum class Order { split, rotated, plain };
+inline Order order_of(const Matrix& w) {
+  return w.format == Format::trellis ? Order::rotated : w.format >= Format::mxfp4_gguf ? Order::plain : Order::split;
 }
 
 INLINE Vec from_e4m3(Bits byte) {
@@ -21,11 +22,13 @@ INLINE Vec from_e4m3(Bits byte) {
 // kLanes plain values in their stored order.
 INLINE Vec load_plain(const uint8_t* data, Format format, Index at) {
   if (format == Format::f32) return load(data + 4 * at);
-  const Bits half = widen16(data + 2 * at);
-  return format == Format::bf16 ? Vec(half << 16) : from_f16(half);
+  return format == Format::bf16 ? Vec(widen16(data + 2 * at) << 16) : load_f16(data + 2 * at);
 }
 
+// From the start of a row to that of the next.
 inline Index row_bytes(const Matrix& w) {
+  if (w.format == Format::mxfp4_interleaved) return w.cols;
+  if (in_blocks(w.format)) return w.cols / block_of(w.format).weights * block_of(w.format).bytes;
   switch (w.format) {
     case Format::f32: return 4 * w.cols;
     case Format::lossless: return w.cols / kLosslessBlock * kLosslessBlockBytes;
@@ -64,8 +67,8 @@ struct Bf16Rows : StoredRows {
 struct F16Rows : StoredRows {
   using StoredRows::StoredRows;
   INLINE Vec at(Index row, Index step, bool odd) const {
-    const Bits pairs = load<Bits>(data + row * stride + step * 2 * kStep);
-    return from_f16(odd ? pairs >> 16 : pairs);
+    const uint8_t* from = data + row * stride + step * 2 * kStep;
+    return odd ? odds(load_f16(from), load_f16(from + kStep)) : evens(load_f16(from), load_f16(from + kStep));
   }
 };
 
@@ -77,7 +80,7 @@ struct F32Rows : StoredRows {
   }
 };
 
-// Rows that another reader has already split, kept as floats.
+// Rows that another reader has already put in the order of the inputs, kept as floats.
 struct SplitRows {
   const float* data;
   Index stride;
@@ -255,43 +258,3 @@ class LosslessWalk {
   const Matrix& w_;
   Exceptions exceptions_;
 };
-
-// Calls use(reader, first, count, lookahead) for rows [begin, end) of w, `tile` rows at a time.
-template <class Use>
-void for_each_tile(const Matrix& w, Index begin, Index end, Index tile, const Use& use) {
-  const Index tile_bytes = tile * row_bytes(w), steps = (w.cols + kStep - 1) / kStep;
-  const Index distance = std::max<Index>(tile_bytes, 4096);
-  const auto walk = [&](auto reader) {
-    for (Index first = begin; first < end; first += tile) {
-      const Index count = std::min(tile, end - first);
-      Lookahead lookahead{w.data + first * row_bytes(w) + distance, tile_bytes / steps};
-      const auto rows = reader(first, count, lookahead);
-      use(rows, first, count, lookahead);
-    }
-  };
-  const auto plain = [&]<class Rows>() { walk([&](Index first, Index, Lookahead&) { return Rows(w, first); }); };
-  const auto scaled = [&]<class Rows>() { walk([&](Index first, Index count, Lookahead&) { return Rows(w, first, count); }); };
-  switch (w.format) {
-    case Format::f32: return plain.template operator()<F32Rows>();
-    case Format::bf16: return plain.template operator()<Bf16Rows>();
-    case Format::f16: return plain.template operator()<F16Rows>();
-    case Format::fp8: return scaled.template operator()<Fp8Rows>();
-    case Format::trellis: {
-      const TrellisSteps steps(w.bits);
-      return walk([&](Index first, Index, Lookahead&) { return TrellisRows(w, first, steps); });
-    }
-    case Format::lossless: {
-      LosslessWalk lossless(w, begin);
-      return walk([&](Index first, Index count, Lookahead& lookahead) { return lossless.rows(first, count, lookahead); });
-    }
-    case Format::affine:
-      switch (w.bits) {
-        case 2: return scaled.template operator()<AffineRows<2>>();
-        case 3: return scaled.template operator()<AffineRows<3>>();
-        case 4: return scaled.template operator()<AffineRows<4>>();
-        case 5: return scaled.template operator()<AffineRows<5>>();
-        case 6: return scaled.template operator()<AffineRows<6>>();
-        default: return scaled.template operator()<AffineRows<8>>();
-      }
-  }
-}

@@ -1,5 +1,6 @@
 // All kernels for one instruction set. The build compiles this file once for each, naming it in FIREWING_SET.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cfloat>
 #include <cmath>
@@ -23,6 +24,7 @@ namespace firewing::FIREWING_SET {
 namespace {
 #include "simd.h"
 #include "formats.h"
+#include "blocks.h"
 #include "rowwise.h"
 #include "streaming.h"
 #if defined(FIREWING_BF16DOT)

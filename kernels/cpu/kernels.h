@@ -15,8 +15,22 @@ namespace firewing {
 
 using Index = std::ptrdiff_t;
 
-enum class Format { f32, bf16, f16, lossless, affine, fp8, trellis };
-enum class Activation { silu, sigmoid, softplus, exp, gelu_tanh, tanh };
+enum class Format {
+  f32, bf16, f16, lossless, affine, fp8, trellis,
+  mxfp4, mxfp4_interleaved, mxfp4_gguf, q8_0, q4_0, q5_0, q5_1, q4_k, q5_k, q6_k, iq4_nl, iq4_xs,  // in blocks
+};
+enum class Activation { silu, sigmoid, softplus, exp, gelu_tanh, tanh, clamped_swiglu };
+
+struct BlockSize {
+  Index weights, bytes;
+};
+
+constexpr bool in_blocks(Format format) { return format >= Format::mxfp4; }
+constexpr BlockSize block_of(Format format) {
+  constexpr BlockSize sizes[]{{32, 16}, {32, 16},   {32, 17},   {32, 34},   {32, 18}, {32, 22},
+                              {32, 24}, {256, 144}, {256, 176}, {256, 210}, {32, 18}, {256, 136}};
+  return sizes[int(format) - int(Format::mxfp4)];
+}
 
 // Vector loads may run this far past a matrix, so its buffer must too.
 constexpr Index kSlackBytes = 64;
@@ -29,7 +43,7 @@ struct Matrix {
   Format format;
   Index rows, cols;
   const uint8_t* data;
-  const uint8_t* scales = nullptr;  // affine: [rows, cols / group]; fp8: one for each group x group block
+  const uint8_t* scales = nullptr;  // affine: [rows, cols / group]; fp8: one for each group x group block; mxfp4: one for each block
   const uint8_t* biases = nullptr;  // affine
   Format scale_format = Format::bf16;
   int bits = 0, group = 0;  // trellis: the bits are those of eight weights
@@ -38,6 +52,8 @@ struct Matrix {
 
 struct Expert {
   Matrix gate, up, down;
+  // What is added to the results of each, if it has data: one row of plain floats. If that is longer, every second one.
+  Matrix gate_bias{}, up_bias{}, down_bias{};
 };
 
 struct AttentionShape {

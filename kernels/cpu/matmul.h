@@ -7,18 +7,66 @@ constexpr Index kBatchRows = 384;            // inputs split at a time, which bo
 constexpr Index kBlockBytes = 400 << 10;     // inputs that one task keeps in the second-level cache
 constexpr Index kTaskWeights = 64 << 10;     // weights in one task
 
-// Writes value(column) for a whole row, split into the even and odd halves of each step.
+// Calls use(reader, first, count, lookahead) for rows [begin, end) of w, `tile` rows at a time.
+template <class Use>
+void for_each_tile(const Matrix& w, Index begin, Index end, Index tile, const Use& use) {
+  const Index tile_bytes = tile * row_bytes(w), steps = (w.cols + kStep - 1) / kStep;
+  const Index distance = std::max<Index>(tile_bytes, 4096);
+  const auto walk = [&](auto reader) {
+    for (Index first = begin; first < end; first += tile) {
+      const Index count = std::min(tile, end - first);
+      Lookahead lookahead{w.data + first * row_bytes(w) + distance, tile_bytes / steps};
+      const auto rows = reader(first, count, lookahead);
+      use(rows, first, count, lookahead);
+    }
+  };
+  const auto plain = [&]<class Rows>() { walk([&](Index first, Index, Lookahead&) { return Rows(w, first); }); };
+  const auto scaled = [&]<class Rows>() { walk([&](Index first, Index count, Lookahead&) { return Rows(w, first, count); }); };
+  switch (w.format) {
+    case Format::f32: return plain.template operator()<F32Rows>();
+    case Format::bf16: return plain.template operator()<Bf16Rows>();
+    case Format::f16: return plain.template operator()<F16Rows>();
+    case Format::fp8: return scaled.template operator()<Fp8Rows>();
+    case Format::trellis: {
+      const TrellisSteps steps(w.bits);
+      return walk([&](Index first, Index, Lookahead&) { return TrellisRows(w, first, steps); });
+    }
+    case Format::lossless: {
+      LosslessWalk lossless(w, begin);
+      return walk([&](Index first, Index count, Lookahead& lookahead) { return lossless.rows(first, count, lookahead); });
+    }
+    case Format::affine:
+      switch (w.bits) {
+        case 2: return scaled.template operator()<AffineRows<2>>();
+        case 3: return scaled.template operator()<AffineRows<3>>();
+        case 4: return scaled.template operator()<AffineRows<4>>();
+        case 5: return scaled.template operator()<AffineRows<5>>();
+        case 6: return scaled.template operator()<AffineRows<6>>();
+        default: return scaled.template operator()<AffineRows<8>>();
+      }
+    default: {
+      const Index stride = split_stride(w.cols);
+      float* panel = scratch(Scratch::panel, tile * stride);
+      return walk([&, decode = block_kernels(w.format).decode](Index first, Index count, Lookahead&) {
+        decode(w, first, count, panel, stride);
+        return SplitRows{panel, stride};
+      });
+    }
+  }
+}
+
+// Writes value(column) for a whole row, in the order that a matrix wants.
 template <class Value>
-INLINE void split_row(Index cols, bool rotated, float* out, const Value& value) {
+INLINE void split_row(Index cols, Order order, float* out, const Value& value) {
   for (Index col = 0; col < cols; col += kStep) {
     const Vec a = value(col), b = col + kLanes < cols ? value(col + kLanes) : Vec{};
-    store(out + col, evens(a, b));
-    store(out + col + kLanes, odds(a, b));
+    store(out + col, order == Order::plain ? a : evens(a, b));
+    store(out + col + kLanes, order == Order::plain ? b : odds(a, b));
 #if defined(FIREWING_BF16DOT)
     store_rounded(out, cols, col, a, b);
 #endif
   }
-  if (rotated) rotate(out, cols);
+  if (order == Order::rotated) rotate(out, cols);
 }
 
 template <Index kWeights, Index kInputs, class Rows>
@@ -72,6 +120,8 @@ SplitRows decode_rows(const Rows& rows, Index count, Index cols) {
   return {panel, stride};
 }
 
+inline SplitRows decode_rows(const SplitRows& rows, Index, Index) { return rows; }
+
 inline void multiply_range(const Product& product, Index begin, Index end) {
   if ((begin = stream_range(product, begin, end)) == end) return;
   const Index cols = product.w->cols, passes = (product.count + kTileInputs - 1) / kTileInputs;
@@ -117,7 +167,7 @@ const float* split_inputs(Index count, Index cols, const Source& source) {
   parallel_rows(count, cols, [&](Index i) {
     const auto [start, w] = source(i);
     const float* from = start;
-    split_row(cols, is_rotated(*w), inputs + i * split_stride(cols), [&](Index col) { return load_some(from + col, cols - col); });
+    split_row(cols, order_of(*w), inputs + i * split_stride(cols), [&](Index col) { return load_some(from + col, cols - col); });
   });
   return inputs;
 }
@@ -126,7 +176,7 @@ const float* split_inputs(Index count, Index cols, const Source& source) {
 inline void linears(const float* x, Index rows, const Matrix* const* matrices, Index count, float* const* outs) {
   const Index cols = matrices[0]->cols;
   for (Index i = 1; i < count; ++i)
-    if (is_rotated(*matrices[i]) != is_rotated(*matrices[0])) return linears(x, rows, matrices, i, outs), linears(x, rows, matrices + i, count - i, outs + i);
+    if (order_of(*matrices[i]) != order_of(*matrices[0])) return linears(x, rows, matrices, i, outs), linears(x, rows, matrices + i, count - i, outs + i);
   for (Index first = 0; first < rows; first += kBatchRows) {
     const Index some = std::min(kBatchRows, rows - first);
     const float* inputs = split_inputs(some, cols, [&](Index i) { return std::pair(x + (first + i) * cols, matrices[0]); });
@@ -145,12 +195,22 @@ inline void matrix_rows(const Matrix& w, const int32_t* ids, Index count, float*
   parallel_rows(count, w.cols, [&](Index i) {
     for_each_tile(w, ids[i], ids[i] + 1, 1, [&](const auto& rows, Index, Index, Lookahead) {
       const float* split = decode_rows(rows, 1, w.cols).data;
+      if (order_of(w) == Order::plain) return void(std::copy_n(split, w.cols, out + i * w.cols));
       for (Index col = 0; col < w.cols; ++col) out[i * w.cols + col] = split[col / kStep * kStep + col % 2 * kLanes + col % kStep / 2];
     });
     if (!is_rotated(w)) return;
     rotate(out + i * w.cols, w.cols);
     for (Index col = 0; col < w.cols; ++col) out[i * w.cols + col] *= row_scale(w, ids[i]);
   });
+}
+
+// Some of a row of `size` results, from `col` on, with their bias.
+INLINE Vec biased(const float* results, Index size, Index col, const Matrix& bias) {
+  const Vec values = load_some(results + col, size - col);
+  if (!bias.data) return values;
+  const auto at = [&](Index i) { return i < bias.cols ? load_plain(bias.data, bias.format, i) : Vec{}; };
+  const Vec added = bias.cols == size ? at(col) : evens(at(2 * col), at(2 * col + kLanes));
+  return Ints(lane_numbers()) < int32_t(size - col) ? values + added : Vec{};
 }
 
 // Pair p is input row rows[p] through expert chosen[p]. Pairs are grouped by expert, so its weights are read once.
@@ -163,23 +223,31 @@ inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const
   for (Index first = 0; first < pairs; first += kBatchRows) {
     const Index count = std::min(kBatchRows, pairs - first);
     const int32_t* batch = order.data() + first;
-    const float* inputs = split_inputs(count, width, [&](Index i) { return std::pair(x + rows[batch[i]] * width, &experts[chosen[batch[i]]].gate); });
+    const auto expert_of = [&](Index i) -> const Expert& { return experts[chosen[batch[i]]]; };
+    const bool twice = std::any_of(batch, batch + count, [&](int32_t p) { return order_of(experts[chosen[p]].gate) != order_of(experts[chosen[p]].up); });
+    const float* inputs = split_inputs(count << twice, width, [&](Index i) {
+      return std::pair(x + rows[batch[i % count]] * width, i < count ? &expert_of(i).gate : &expert_of(i - count).up);
+    });
     float *gates = scratch(Scratch::hidden, 2 * count * hidden), *ups = gates + count * hidden;
     float* gated = scratch(Scratch::gated, count * split_stride(hidden));
     std::vector<Product> widening, narrowing;
     for (Index begin = 0, end = 0; begin < count; begin = end) {
       while (end < count && chosen[batch[end]] == chosen[batch[begin]]) ++end;
-      const Expert& expert = experts[chosen[batch[begin]]];
+      const Expert& expert = expert_of(begin);
       widening.push_back({&expert.gate, inputs + begin * split_stride(width), end - begin, gates + begin * hidden});
-      widening.push_back({&expert.up, inputs + begin * split_stride(width), end - begin, ups + begin * hidden});
+      widening.push_back({&expert.up, inputs + (begin + twice * count) * split_stride(width), end - begin, ups + begin * hidden});
       narrowing.push_back({&expert.down, gated + begin * split_stride(hidden), end - begin, out, batch + begin});
     }
     multiply_all(widening);
     parallel_rows(count, hidden, [&](Index i) {
-      split_row(hidden, is_rotated(experts[chosen[batch[i]]].down), gated + i * split_stride(hidden), [&](Index col) {
-        return activated(load_some(gates + i * hidden + col, hidden - col), gate) * load_some(ups + i * hidden + col, hidden - col);
+      const Expert& expert = expert_of(i);
+      split_row(hidden, order_of(expert.down), gated + i * split_stride(hidden), [&](Index col) {
+        return activated(biased(gates + i * hidden, hidden, col, expert.gate_bias), gate, biased(ups + i * hidden, hidden, col, expert.up_bias));
       });
     });
     multiply_all(narrowing);
+    for (Index i = 0; i < count; ++i)
+      for (Index col = 0; expert_of(i).down_bias.data && col < width; col += kLanes)
+        store_some(out + batch[i] * width + col, biased(out + batch[i] * width, width, col, expert_of(i).down_bias), width - col);
   }
 }

@@ -13,22 +13,30 @@ inline void norm(const float* x, Index groups, Index width, const float* gain, I
   });
 }
 
+constexpr float kClamp = 7;
+
 INLINE Vec activated(Vec x, Activation kind) {
   if (kind == Activation::silu) return silu(x);
   if (kind == Activation::sigmoid) return sigmoid(x);
   if (kind == Activation::exp) return exp(x);
   if (kind == Activation::gelu_tanh) return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
   if (kind == Activation::tanh) return 2.f * sigmoid(2.f * x) - 1.f;
+  if (kind == Activation::clamped_swiglu) return x = x > kClamp ? splat(kClamp) : x, x * sigmoid(1.702f * x);
   for (Index i = 0; i < kLanes; ++i) x[i] = x[i] > 20.f ? x[i] : std::log1p(std::exp(x[i]));
   return x;
+}
+
+INLINE Vec activated(Vec x, Activation kind, Vec factor) {
+  if (kind == Activation::clamped_swiglu) factor = (factor > kClamp ? splat(kClamp) : factor < -kClamp ? splat(-kClamp) : factor) + 1.f;
+  return activated(x, kind) * factor;
 }
 
 inline void activate(const float* x, const float* factor, Index size, Activation kind, float* out) {
   constexpr Index kTask = 8192;
   parallel_for((size + kTask - 1) / kTask, [&](Index task) {
     for (Index i = task * kTask; i < std::min(size, (task + 1) * kTask); i += kLanes) {
-      const Vec value = activated(load_some(x + i, size - i), kind);
-      store_some(out + i, factor ? value * load_some(factor + i, size - i) : value, size - i);
+      const Vec value = load_some(x + i, size - i);
+      store_some(out + i, factor ? activated(value, kind, load_some(factor + i, size - i)) : activated(value, kind), size - i);
     }
   });
 }

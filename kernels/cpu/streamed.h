@@ -1,24 +1,26 @@
 // A layer's experts in one call: each is multiplied as it lands, and the results are added in the router's order.
 #pragma once
 
-#include <array>
-
 #include "../reader/python.h"
 #include "call.h"
 #include "weights.h"
 
 namespace firewing {
 
-// Where the matrices of each expert lie in its slot. Python writes it as a table of int32 [layers * experts, 3, 4].
+// Where the matrices of each expert lie in its slot: gate, up and down, and then their biases if any expert has them.
+// Python writes it as a table of int32 [layers * experts, 3 or 6, 4]. A bias that is missing has the form -1.
 struct Places {
   struct Place { int32_t form, offsets[3]; };
   std::vector<Matrix> forms;
-  std::vector<std::array<Place, 3>> experts;
+  std::vector<Place> places;
+  Index each;
 
   Expert expert(Index key, const uint8_t* memory, Index bytes) const {
-    const auto matrix = [&](const Place& it) { return placed(forms.at(it.form), memory, bytes, std::span<const int32_t>(it.offsets)); };
-    const auto& [gate, up, down] = experts.at(key);
-    return {matrix(gate), matrix(up), matrix(down)};
+    const auto matrix = [&](Index i) {
+      const Place it = i < each ? places.at(key * each + i) : Place{-1};
+      return i >= 3 && it.form < 0 ? Matrix{} : placed(forms.at(it.form), memory, bytes, std::span<const int32_t>(it.offsets));
+    };
+    return {matrix(0), matrix(1), matrix(2), matrix(3), matrix(4), matrix(5)};
   }
 };
 

@@ -41,6 +41,12 @@ Matrix placed(Matrix m, const uint8_t* memory, Index size, std::span<const Offse
     std::memcpy(&exceptions, part(0, kLosslessHeaderBytes) + 16, 4);
     m.exceptions = exceptions;
     m.data = part(0, kLosslessHeaderBytes + rows * cols / kLosslessBlock * kLosslessBlockBytes + 5 * m.exceptions);
+  } else if (in_blocks(m.format)) {
+    const auto [weights, bytes] = block_of(m.format);
+    require(cols % weights == 0, "a row is a whole number of blocks");
+    const Index blocks = (m.format == Format::mxfp4_interleaved ? 2 * rows - 1 : rows) * (cols / weights);
+    m.data = part(0, blocks * bytes);
+    if (m.format < Format::mxfp4_gguf) m.scales = part(1, blocks);
   } else {
     m.data = part(0, rows * cols * (m.format == Format::f32 ? 4 : 2));
   }
@@ -49,8 +55,9 @@ Matrix placed(Matrix m, const uint8_t* memory, Index size, std::span<const Offse
 
 inline bool fits(const Expert& it, Index hidden, Index width) {
   const auto is = [](const Matrix& m, Index rows, Index cols) { return m.rows == rows && m.cols == cols; };
-  const bool same_input = (it.gate.format == Format::trellis) == (it.up.format == Format::trellis);
-  return same_input && is(it.gate, hidden, width) && is(it.up, hidden, width) && is(it.down, width, hidden);
+  const auto adds = [&](const Matrix& m, Index size) { return !m.data || (m.format <= Format::f16 && (is(m, 1, size) || is(m, 1, 2 * size - 1))); };
+  const bool biases_fit = adds(it.gate_bias, hidden) && adds(it.up_bias, hidden) && adds(it.down_bias, width);
+  return biases_fit && is(it.gate, hidden, width) && is(it.up, hidden, width) && is(it.down, width, hidden);
 }
 
 }  // namespace firewing

@@ -14,8 +14,11 @@ namespace firewing {
 
 enum : uint { kLanes = 32, kStep = 8, kRows = 4, kNowhere = 0xFFFFFFFFu };
 
-// A kind is format + 16 * bits + 1024 * (the format of its scales).
-enum : int { kF32, kBf16, kF16, kLossless, kAffine, kFp8, kTrellis, kNoMatrix };
+// A kind is format + 32 * bits + 2048 * (the format of its scales).
+enum : int {
+  kF32, kBf16, kF16, kLossless, kAffine, kFp8, kTrellis, kMxfp4, kMxfp4Interleaved,
+  kMxfp4Gguf, kQ8_0, kQ4_0, kQ5_0, kQ5_1, kQ4K, kQ5K, kQ6K, kIq4Nl, kIq4Xs, kNoMatrix
+};
 
 // A matrix, from its six-word place: rows, columns, log2 of the group, and the byte offsets of three parts.
 struct Weights {
@@ -116,10 +119,83 @@ inline void trellis_step(Weights w, uint row, uint col, thread float* values) {
   }
 }
 
+// The low nibble of `code`, placed in a half so that the one subnormal value comes out right too.
+inline float from_e2m1(uint code) { return from_16_bits<kF16>((code & 7u) << 9 | (code & 8u) << 12) * 16384.0f; }
+
+// IQ4's sixteen levels, each plus 128.
+inline float uneven(uint code) {
+  const uint four = (code & 8u) != 0u ? ((code & 4u) != 0u ? 0xF1D9C5B5u : 0xA6998D81u) : ((code & 4u) != 0u ? 0x766A5D4Fu : 0x3F2D1801u);
+  return float(four >> code % 4u * 8u & 255u) - 128.0f;
+}
+
+// Four bytes, loaded in the widest units that blocks of SIZE bytes are aligned to.
+template <uint SIZE>
+inline uint four_at(const device uint8_t* at) {
+  if (SIZE % 4u == 0u) return words_at(at)[0];
+  if (SIZE % 2u != 0u) return uint(at[0]) | uint(at[1]) << 8 | uint(at[2]) << 16 | uint(at[3]) << 24;
+  const device ushort* halves = reinterpret_cast<const device ushort*>(at);
+  return uint(halves[0]) | uint(halves[1]) << 16;
+}
+
+// Where a step of a GGUF block lies, and what it is multiplied by. nbs/ops/blocks.ipynb has the layouts.
+// Its codes are in the eight bytes at `low`, from bit `low_shift` up, and their upper bits, if any, likewise at `high`.
+struct BlockStep {
+  uint low, low_shift, high, high_shift;
+  float scale, bias;
+};
+
+template <int FORMAT>
+inline BlockStep locate_step(const device uint8_t* block, uint col) {
+  const uint group = col / 32u, pair = col % 16u, nibble = col / 16u % 2u * 4u;
+  if (FORMAT == kMxfp4Gguf) return BlockStep{1u + pair, nibble, 0u, 0u, as_type<float>(uint(block[0]) << 23), 0.0f};
+  const float d = scale_at<kF16>(block, FORMAT == kQ6K ? 104u : 0u);
+  if (FORMAT == kQ8_0) return BlockStep{2u + col, 0u, 0u, 0u, d, -128.0f * d};
+  if (FORMAT == kQ4_0) return BlockStep{2u + pair, nibble, 0u, 0u, d, -8.0f * d};
+  if (FORMAT == kIq4Nl) return BlockStep{2u + pair, nibble, 0u, 0u, d, 0.0f};
+  if (FORMAT == kQ5_0) return BlockStep{6u + pair, nibble, 2u + col / 8u, 0u, d, -16.0f * d};
+  if (FORMAT == kQ5_1) return BlockStep{8u + pair, nibble, 4u + col / 8u, 0u, d, scale_at<kF16>(block, 1u)};
+  if (FORMAT == kIq4Xs) {
+    const uint scale = (words_at(block)[1] >> 4u * group & 15u) | (words_at(block)[0] >> (12u + 2u * group) & 48u);
+    return BlockStep{8u + group * 16u + pair, nibble, 0u, 0u, d * (float(scale) - 32.0f), 0.0f};
+  }
+  if (FORMAT == kQ6K) {
+    const float scale = d * (float(uint(block[192u + col / 16u]) ^ 128u) - 128.0f);
+    return BlockStep{col / 128u * 64u + col % 64u, col / 64u % 2u * 4u, 128u + col / 128u * 32u + col % 32u, group % 4u * 2u, scale, -32.0f * scale};
+  }
+  const uint shift = group % 4u * 8u, a = words_at(block)[1] >> shift, b = words_at(block)[2] >> shift, c = words_at(block)[3] >> shift;
+  const uint scale = group < 4u ? a & 63u : (c & 15u) | (a >> 2 & 48u), least = group < 4u ? b & 63u : (c >> 4 & 15u) | (b >> 2 & 48u);
+  return BlockStep{(FORMAT == kQ4K ? 16u : 48u) + group / 2u * 32u + col % 32u, group % 2u * 4u, 16u + col % 32u, group,
+                   d * float(scale), -scale_at<kF16>(block, 1u) * float(least)};
+}
+
+// Step number `step` of a matrix of GGUF blocks. Its codes are put together four at a time, a byte each.
+template <int FORMAT>
+inline void block_step(const device uint8_t* data, uint step, thread float* values) {
+  enum : uint {
+    kSize = FORMAT == kMxfp4Gguf ? 17 : FORMAT == kQ8_0 ? 34 : FORMAT == kQ5_0 ? 22 : FORMAT == kQ5_1 ? 24 : FORMAT == kQ4K ? 144
+            : FORMAT == kQ5K ? 176 : FORMAT == kQ6K ? 210 : FORMAT == kIq4Xs ? 136 : 18,
+    kSteps = kSize > 34 ? 32 : 4
+  };
+  const device uint8_t* block = data + step / kSteps * kSize;
+  const BlockStep at = locate_step<FORMAT>(block, step % kSteps * kStep);
+  UNROLL for (uint first = 0; first < kStep; first += 4u) {
+    const uint low = four_at<kSize>(block + at.low + first);
+    uint codes = FORMAT == kQ8_0 ? low ^ 0x80808080u : low >> at.low_shift & 0x0F0F0F0Fu;
+    if (FORMAT == kQ5_0 || FORMAT == kQ5_1) codes |= (uint(block[at.high]) >> first & 15u) * 0x02040810u & 0x10101010u;
+    if (FORMAT == kQ5K || FORMAT == kQ6K)
+      codes |= (four_at<kSize>(block + at.high + first) >> at.high_shift & (FORMAT == kQ5K ? 0x01010101u : 0x03030303u)) << 4;
+    UNROLL for (uint i = 0; i < 4u; ++i) {
+      const uint code = codes >> 8u * i & 255u;
+      const float level = FORMAT == kMxfp4Gguf ? from_e2m1(code) : FORMAT == kIq4Nl || FORMAT == kIq4Xs ? uneven(code) : float(code);
+      values[first + i] = metal::fma(level, at.scale, at.bias);
+    }
+  }
+}
+
 // The step at [row, col]. `cursor` must not have passed it.
 template <int KIND>
 inline void load_step(Weights w, uint row, uint col, thread Cursor& cursor, thread float* values) {
-  enum : int { kFormat = KIND % 16, kBits = KIND / 16 % 64, kScales = KIND / 1024 };
+  enum : int { kFormat = KIND % 32, kBits = KIND / 32 % 64, kScales = KIND / 2048 };
   const uint step = row * (w.cols / kStep) + col / kStep;
   if (KIND == kLossless) {
     lossless_step(w, step * kStep, cursor, values);
@@ -134,6 +210,12 @@ inline void load_step(Weights w, uint row, uint col, thread Cursor& cursor, thre
     UNROLL for (uint i = 0; i < kStep; ++i) values[i] = from_e4m3(code_at<8u>(w.data + step * 8u, i)) * scale;
   } else if (int(kFormat) == kTrellis) {
     trellis_step<uint(kBits)>(w, row, col, values);
+  } else if (KIND == kMxfp4 || KIND == kMxfp4Interleaved) {
+    const uint at = KIND == kMxfp4 ? step : step + row * (w.cols / kStep), codes = words_at(w.data)[at];
+    const float scale = as_type<float>(uint(w.scales[at / 4u]) << 23);
+    UNROLL for (uint i = 0; i < kStep; ++i) values[i] = from_e2m1(codes >> 4u * i) * scale;
+  } else if (int(kFormat) >= kMxfp4Gguf) {
+    block_step<kFormat>(w.data, step, values);
   } else if (KIND == kF32) {
     UNROLL for (uint i = 0; i < kStep; ++i) values[i] = scale_at<kF32>(w.data, step * kStep + i);
   } else {
@@ -169,6 +251,18 @@ inline void multiply(Weights w, uint first, const device float* x, thread const 
     }
   }
   UNROLL for (uint i = 0; i < uint(INPUTS) * kRows; ++i) totals[i] = metal::simd_sum(totals[i]);
+}
+
+// Adds a bias to what `multiply` gave. Its place is its byte offset, its format, and the step between its values or else 0.
+template <int INPUTS>
+inline void add_bias(const device uint8_t* bytes, const device uint* place, uint rows, uint first, thread float* totals) {
+  if (place[2] == 0u) return;
+  UNROLL for (uint r = 0; r < kRows; ++r) {
+    const uint i = metal::min(first + r, rows - 1u) * place[2], format = place[1];
+    const device uint8_t* part = bytes + place[0];
+    const float bias = format == uint(kF32) ? scale_at<kF32>(part, i) : format == uint(kBf16) ? scale_at<kBf16>(part, i) : scale_at<kF16>(part, i);
+    UNROLL for (uint n = 0; n < uint(INPUTS); ++n) totals[n * kRows + r] += bias;
+  }
 }
 
 // Writes what `multiply` gave into rows `outputs` of out.
@@ -214,12 +308,13 @@ inline float log_add_exp(float a, float b) {
   return metal::max(a, b) + (t < 0.03f ? t * (1.0f - t * (0.5f - t * (1.0f / 3.0f - t / 4.0f))) : metal::precise::log(1.0f + t));
 }
 
-enum : int { kSilu = 1, kGeluTanh = 2 };
+enum : int { kSilu = 1, kGeluTanh = 2, kClamped = 3 };
 
-// Both gates are x * sigmoid(t). Written with tanh, GELU would overflow in Metal's fast library.
+// Every gate is x * sigmoid(t). Written with tanh, GELU would overflow in Metal's fast library.
 template <int GATE>
-inline float gated(float x) {
-  return x * sigmoid(GATE == kSilu ? x : x * metal::fma(x * x, 0.0713548163f, 1.59576912f));
+inline float gated(float x, float factor) {
+  if (GATE == kClamped) x = metal::min(x, 7.0f), factor = metal::max(metal::min(factor, 7.0f), -7.0f) + 1.0f;
+  return x * sigmoid(GATE == kSilu ? x : GATE == kClamped ? 1.702f * x : x * metal::fma(x * x, 0.0713548163f, 1.59576912f)) * factor;
 }
 
 }  // namespace firewing

@@ -12,21 +12,26 @@ from hypothesis import strategies as st
 from firewing.loading.packed import laid_out, spelled
 from firewing.ops import weights
 from firewing.ops.backend import HAS_METAL, forms, using
-from firewing.ops.matrix import combine_rows, linear, matrix_rows
-from firewing.ops.metal import launch
+from firewing.ops.blocks import BLOCK_TYPES
+from firewing.ops.cases import difference
+from firewing.ops.matrix import combine_rows, linear, linears, matrix_rows
+from firewing.ops.metal import launch, products
 from firewing.ops.mixture import expert_mlp
 from firewing.ops.pacing import striding
 from firewing.ops.weights import SLACK_BYTES, Bank, Encoding, Expert, Matrix, matrix_from_parts, matrix_of
 from firewing.research.parity.metal_shim import emulated_metal
 from firewing.storage.forms.affine import affine_matrix, quantize
 from firewing.storage.forms.form import WrittenForm
+from firewing.storage.forms.gguf import GGUF_FORMS
 from firewing.storage.forms.lossless import lossless_matrix, write_lossless
 from firewing.storage.forms.table import FORMS
 from firewing.storage.planes import Stretch, compress, expand, stretches
 from firewing.storage.tables import matrix_of_rows
 
 NAMES = [name for name in FORMS if name != "bytes"]
+IN_BLOCKS = [*weights.MXFP4_STEPS, *BLOCK_TYPES]  # these share all but their decoders, and so share the costly tests
 every_form = pytest.mark.parametrize("name", NAMES)
+every_family = pytest.mark.parametrize("name", [*(name for name in NAMES if name not in IN_BLOCKS), "blocks"])
 every_kernel_set = pytest.mark.parametrize("kernels", [name for name in forms() if name != "metal"])
 seeds, counts, sizes = st.integers(0, 2**32), st.integers(1, 20), st.integers(1, 300) | st.just(256)
 
@@ -35,6 +40,12 @@ def some_variants(name):
     """A few variants, among which each width, group and type of scale occurs."""
     choices = [list(dict.fromkeys(values)) for values in zip(*FORMS[name].variants, strict=True)]
     return [tuple(it[i % len(it)] for it in choices) for i in range(max(map(len, choices), default=1))]
+
+
+def one_of(name, random):
+    """A form of a family, and one of its variants."""
+    name = IN_BLOCKS[random.integers(len(IN_BLOCKS))] if name == "blocks" else name
+    return name, FORMS[name].variants[random.integers(len(FORMS[name].variants))]
 
 
 def whole(name, variant, size):
@@ -92,12 +103,12 @@ def check_experts(name, variant, random, count, pairs, width, hidden):
 
 
 @every_kernel_set
-@every_form
+@every_family
 @given(seed=seeds, count=counts, rows=sizes, cols=sizes)
 def test_products_and_rows_of_any_shape(kernels, name, seed, count, rows, cols):
-    random, variants = np.random.default_rng(seed), FORMS[name].variants
+    random = np.random.default_rng(seed)
     with using(kernels):
-        check_products(kernels, name, variants[random.integers(len(variants))], random, [count], rows, cols)
+        check_products(kernels, *one_of(name, random), random, [count], rows, cols)
 
 
 @every_kernel_set
@@ -109,12 +120,12 @@ def test_every_variant(kernels, name):
 
 
 @every_kernel_set
-@every_form
+@every_family
 @given(seed=seeds, pairs=st.integers(1, 30), width=st.integers(1, 70), hidden=st.integers(1, 70))
 def test_experts_of_any_shape(kernels, name, seed, pairs, width, hidden):
-    random, variants = np.random.default_rng(seed), FORMS[name].variants
+    random = np.random.default_rng(seed)
     with using(kernels):
-        check_experts(name, variants[random.integers(len(variants))], random, 3, pairs, width, hidden)
+        check_experts(*one_of(name, random), random, 3, pairs, width, hidden)
 
 
 @every_form
@@ -125,7 +136,7 @@ def test_the_mlx_form_decodes_in_bands(name, monkeypatch):
             check_products("mlx", name, FORMS[name].variants[0], np.random.default_rng(seed), [3], 50, 128)
 
 
-@every_form
+@pytest.mark.parametrize("name", [*(name for name in NAMES if name not in IN_BLOCKS), "q6_k"])
 @pytest.mark.filterwarnings("error")  # a kernel that fails its own check warns, and its stand-in would pass
 def test_metal(name, monkeypatch):
     """Each variant is a compilation, so all but the first take only the product of a few rows."""
@@ -144,6 +155,43 @@ def test_metal(name, monkeypatch):
         for variant in others:
             check_products("metal", name, variant, random, [6], 37, 568)
     assert name not in launch.FORMATS[1:] or launched >= {"linear", "experts"}
+
+
+@pytest.mark.parametrize("names", [IN_BLOCKS[i::3] for i in range(3)], ids="+".join)
+@pytest.mark.filterwarnings("error")
+def test_metal_decodes_every_block(names):
+    random = np.random.default_rng(2)
+    x, made = random.standard_normal((1, 768), np.float32), [made_up(name, (), random, (9, 768)) for name in names]
+    with using("metal") if HAS_METAL else emulated_metal():
+        found = products.linears(mx.array(x), [matrix for (matrix,), _ in made])
+    for product, (_, (values,)) in zip(found, made, strict=True):
+        assert_close(product, x @ values.T, np.abs(x) @ np.abs(values).T)
+
+
+@every_kernel_set
+def test_matrices_of_any_forms_share_an_input_and_an_expert(kernels):
+    random, names = np.random.default_rng(3), ["q4_k", "bf16", "mxfp4", "trellis", "q8_0"]
+    made = [made_up(name, FORMS[name].variants[0], random, (256, 256)) for name in names]
+    matrices, values = ([it[side][0] for it in made] for side in (0, 1))
+    x, trios = random.standard_normal((7, 256)), [(0, 1, 2), (3, 4, 0), (2, 3, 4), (4, 0, 3)]
+    rows, chosen, expected = np.arange(7), np.arange(7) % 4, []
+    for row, (gate, up, down) in zip(x, ([values[i] for i in trios[n]] for n in chosen), strict=True):
+        expected.append(down @ (np.tanh(gate @ row) * (up @ row)))
+    with using(kernels):
+        bank = Bank([Expert(*(matrices[i] for i in trio)) for trio in trios])
+        found = expert_mlp(mx.array(x), bank, mx.array(rows, mx.int32), mx.array(chosen, mx.int32), "tanh")
+        shared = zip(linears(mx.array(x), matrices), (x @ it.T for it in values), strict=True)
+        assert difference([(found, expected), *shared]) < 1e-5
+
+
+@pytest.mark.parametrize("form", GGUF_FORMS, ids=lambda form: form.name)
+def test_a_block_is_what_the_gguf_package_decodes(form):
+    gguf, e = pytest.importorskip("gguf"), Encoding(form.name, 40, 512)
+    (blocks,) = form.made_up(e, np.random.default_rng(0))
+    theirs = gguf.dequantize(blocks.reshape(40, -1), gguf.GGMLQuantizationType[form.dtype])
+    with using(forms()[0]):
+        assert np.array_equal(form.decode(e, blocks), theirs)
+        assert np.array_equal(all_rows(matrix_from_parts(e, blocks)), theirs)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if isinstance(FORMS[name], WrittenForm)])

@@ -3,21 +3,23 @@
 # %% auto #0
 __all__ = ['WIDTH', 'random_slot', 'linear_case', 'rows_case', 'experts_case', 'passes', 'trusted']
 
-# %% ../../../nbs/ops/metal/checks.ipynb #c9834dcb
+# %% ../../../nbs/ops/metal/checks.ipynb #2a9acc18
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from ..blocks import BLOCK_TYPES
 from ..cases import TOLERANCE, Case, difference
 from .launch import FORMATS, SLOTS, launch_experts, launch_linears, launch_rows, placed, slotted
 from ..rowwise import activate
-from ..weights import PLAIN_TYPES, Encoding, Expert, Matrix
+from ..weights import MXFP4_STEPS, PLAIN_TYPES, Encoding, Expert, Matrix, bias_of
 
-# %% ../../../nbs/ops/metal/checks.ipynb #dabb9f59
+# %% ../../../nbs/ops/metal/checks.ipynb #c3b13d7e
 def _random_parts(e: Encoding, random: np.random.Generator) -> list[Any]:
     def values(format: str, count: int, spread: float) -> mx.array:
         return mx.array(random.normal(0, spread, count)).astype(PLAIN_TYPES[format], stream=mx.cpu)
@@ -25,6 +27,10 @@ def _random_parts(e: Encoding, random: np.random.Generator) -> list[Any]:
     weights = e.rows * e.cols
     if e.format in PLAIN_TYPES:
         return [values(e.format, weights, 0.1)]
+    if block := BLOCK_TYPES.get(e.format):
+        return [block.made_up(weights // block.weights, random)]
+    if blocks := weights // 32 * MXFP4_STEPS.get(e.format, 0):
+        return [random.integers(256, size=16 * blocks, dtype=np.uint8), random.integers(119, 123, blocks, np.uint8)]
     if e.format == "trellis":
         codes = random.integers(256, size=(e.rows, 2 + e.cols // 64 * e.bits), dtype=np.uint8)
         codes[:, 1] = 0x3A
@@ -53,39 +59,56 @@ def random_slot(encodings: list[Encoding], random: np.random.Generator) -> list[
     buffer = mx.array(np.frombuffer(data + bytes(64), np.uint8))
     return [Matrix(buffer, e, tuple(own)) for e, own in zip(encodings, offsets, strict=True)]
 
-# %% ../../../nbs/ops/metal/checks.ipynb #f56a5819
+# %% ../../../nbs/ops/metal/checks.ipynb #103ccf2f
 WIDTH = 320
 
 
 def _encoding(kind: int, rows: int, cols: int) -> Encoding:
-    format = FORMATS[kind % 16]
+    format = FORMATS[kind % 32]
     group = {"affine": 32, "fp8": 32, "trellis": 64}.get(format, 0)
-    return Encoding(format, rows, cols, kind // 16 % 64, group, FORMATS[kind // 1024])
+    return Encoding(format, rows, cols, kind // 32 % 64, group, FORMATS[kind // 2048])
+
+
+def _whole(cols: int, kinds: tuple[int, ...]) -> int:
+    """The least length from `cols` up that all these kinds allow."""
+    return cols + -cols % max(it.weights if (it := BLOCK_TYPES.get(FORMATS[kind % 32])) else 1 for kind in kinds)
 
 
 def _exact(x: mx.array, matrix: Matrix) -> mx.array:
     with mx.stream(mx.cpu):
-        return x @ matrix.values().astype(mx.float32).T
+        return x @ matrix.values().astype(mx.float32).T + (0 if (bias := bias_of(matrix)) is None else bias)
 
 
 def linear_case(random: np.random.Generator, kinds: tuple[int, ...], tile: int) -> Case:
-    matrices = random_slot([_encoding(kind, 41 - 9 * i, WIDTH) for i, kind in enumerate(kinds)], random)
-    x = mx.array(random.normal(size=(5, WIDTH)))
+    width = _whole(WIDTH, kinds)
+    matrices = random_slot([_encoding(kind, 41 - 9 * i, width) for i, kind in enumerate(kinds)], random)
+    x = mx.array(random.normal(size=(5, width)))
     return list(zip(launch_linears(x, matrices, tile), (_exact(x, matrix) for matrix in matrices), strict=True))
 
 
 def rows_case(random: np.random.Generator, kind: int) -> Case:
-    (matrix,), ids = random_slot([_encoding(kind, 41, WIDTH)], random), mx.array(random.permutation(41), mx.int32)
+    (matrix,) = random_slot([_encoding(kind, 41, _whole(WIDTH, (kind,)))], random)
+    ids = mx.array(random.permutation(41), mx.int32)
     assert (at := placed(matrix))
     found = mx.concatenate([launch_rows(some, matrix.buffer, at) for some in (ids[:3], ids[3:])])
     with mx.stream(mx.cpu):
         return [(found, matrix.values().astype(mx.float32)[ids])]
 
+# %% ../../../nbs/ops/metal/checks.ipynb #b14b45e1
+def _random_expert(encodings: list[Encoding], random: np.random.Generator, number: int) -> Expert:
+    formats, steps = random.permutation(list(PLAIN_TYPES)).tolist(), random.integers(2, size=3).tolist()
+    rows = [
+        Encoding(it, 1, e.rows + (e.rows - 1) * step) for e, it, step in zip(encodings, formats, steps, strict=True)
+    ]
+    found = random_slot(encodings + rows, random)
+    return Expert(*(replace(found[i], bias=found[3 + i] if number % 2 else None) for i in range(3)))
+
 
 def experts_case(random: np.random.Generator, kinds: tuple[int, int, int], activation: str, tile: int) -> Case:
-    encodings = [_encoding(kinds[0], 64, WIDTH), _encoding(kinds[1], 64, WIDTH), _encoding(kinds[2], WIDTH, 64)]
-    experts = [Expert(*random_slot(encodings, random)) for _ in range(SLOTS)]
-    x = mx.array(random.normal(size=(3, WIDTH)))
+    width, hidden = _whole(WIDTH, kinds[:2]), _whole(64, kinds[2:])
+    encodings = [*(_encoding(kind, hidden, width) for kind in kinds[:2]), _encoding(kinds[2], width, hidden)]
+    experts = [_random_expert(encodings, random, number) for number in range(SLOTS)]
+    x = mx.array(random.normal(0, 4 if activation == "clamped_swiglu" else 1, (3, width)))
     chosen, rows, expected = random.permutation([*range(SLOTS), *[5] * 4]), random.integers(3, size=SLOTS + 4), []
     with mx.stream(mx.cpu):
         for row, number in zip(rows.tolist(), chosen, strict=True):

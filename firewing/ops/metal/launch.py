@@ -5,7 +5,7 @@ __all__ = ['LANES', 'FORMATS', 'GROUP_ROWS', 'TILE', 'MATRICES', 'NO_MATRIX', 'S
            'prepared', 'launch', 'words', 'Placed', 'turned', 'is_rotated', 'placed', 'launch_linears', 'launch_rows',
            'Slotted', 'slotted', 'launch_experts']
 
-# %% ../../../nbs/ops/metal/launch.ipynb #69d675a4
+# %% ../../../nbs/ops/metal/launch.ipynb #ae38abec
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from .. import backend
-from ..weights import Encoding, Expert, Matrix, rotated
+from ..blocks import BLOCK_TYPES
+from ..weights import MXFP4_STEPS, PLAIN_TYPES, Encoding, Expert, Matrix, rotated
 
 # %% ../../../nbs/ops/metal/launch.ipynb #4f9973da
 LANES = 32
@@ -74,8 +75,8 @@ def launch(name: str, inputs: dict[str, mx.array], *rest: Any, **template: Any) 
 def words(*sizes: int) -> mx.array:
     return mx.array([*sizes, *[0] * (8 - len(sizes))], mx.uint32)
 
-# %% ../../../nbs/ops/metal/launch.ipynb #7766bc3d
-FORMATS = ["f32", "bf16", "f16", "lossless", "affine", "fp8", "trellis"]
+# %% ../../../nbs/ops/metal/launch.ipynb #ba4b3204
+FORMATS = ["f32", "bf16", "f16", "lossless", "affine", "fp8", "trellis", *MXFP4_STEPS, *BLOCK_TYPES]
 
 
 class Placed(NamedTuple):
@@ -85,12 +86,13 @@ class Placed(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _placed(e: Encoding, offsets: tuple[int, ...]) -> Placed | None:
-    if e.format not in FORMATS or e.cols % 8 or any(offset % 4 for offset in offsets):
+    in_words = offsets[:1] if e.format in MXFP4_STEPS else offsets
+    if e.format not in FORMATS or e.cols % 8 or any(offset % 4 for offset in in_words):
         return None
     if e.group and (e.group < 8 or e.group & e.group - 1):
         return None
     kind = FORMATS.index(e.format)
-    kind += 16 * e.bits + 1024 * FORMATS.index(e.scale_format) * (e.format in ("affine", "fp8"))
+    kind += 32 * e.bits + 2048 * FORMATS.index(e.scale_format) * (e.format in ("affine", "fp8"))
     return Placed(kind, (e.rows, e.cols, max(0, e.group.bit_length() - 1), *(*offsets, 0, 0)[:3]))
 
 
@@ -100,7 +102,7 @@ def turned(x: mx.array, kind: int) -> mx.array:
 
 
 def is_rotated(kind: int) -> bool:
-    return kind % 16 == FORMATS.index("trellis")
+    return kind % 32 == FORMATS.index("trellis")
 
 
 def placed(matrix: Matrix) -> Placed | None:
@@ -136,8 +138,8 @@ def launch_rows(ids: mx.array, buffer: mx.array, at: Placed) -> mx.array:
     inputs = {"ids": ids, "bytes": buffer, "place": words(*at.place, ids.size)}
     return turned(launch("rows", inputs, {"out": (ids.size, at.place[1])}, (1, ids.size), KIND=at.kind)[0], at.kind)
 
-# %% ../../../nbs/ops/metal/launch.ipynb #1c883e9c
-SLOTS, GATES = 12, {"silu": 1, "gelu_tanh": 2}
+# %% ../../../nbs/ops/metal/launch.ipynb #b17c7705
+SLOTS, GATES = 12, {"silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3}
 
 
 class Slotted(NamedTuple):
@@ -148,6 +150,13 @@ class Slotted(NamedTuple):
     places: tuple[int, ...]
 
 
+def _bias_place(matrix: Matrix) -> tuple[int, int, int]:
+    """Its offset, its format, and the step between its values, which is 0 if there is none."""
+    if not (bias := matrix.bias):
+        return 0, 0, 0
+    return bias.offsets[0], FORMATS.index(bias.encoding.format), 1 + (bias.encoding.cols > matrix.encoding.rows)
+
+
 def slotted(expert: Expert) -> Slotted | None:
     """How the kernels see an expert, or None if they cannot read it."""
     gate, up, down = map(placed, expert)
@@ -155,7 +164,11 @@ def slotted(expert: Expert) -> Slotted | None:
         return None
     if is_rotated(gate.kind) != is_rotated(up.kind):
         return None
-    return Slotted(expert.gate.buffer, (gate.kind, up.kind, down.kind), gate.place + up.place + down.place)
+    for bias in (matrix.bias for matrix in expert if matrix.bias):
+        if bias.buffer is not expert.gate.buffer or bias.offsets[0] % PLAIN_TYPES[bias.encoding.format].size:
+            return None
+    places = sum(map(_bias_place, expert), gate.place + up.place + down.place)
+    return Slotted(expert.gate.buffer, (gate.kind, up.kind, down.kind), places)
 
 
 @lru_cache(maxsize=1024)

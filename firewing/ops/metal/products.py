@@ -3,13 +3,14 @@
 # %% auto #0
 __all__ = ['FEW_ROWS', 'linears', 'matrix_rows', 'expert_mlp']
 
-# %% ../../../nbs/ops/metal/products.ipynb #6923bb91
+# %% ../../../nbs/ops/metal/products.ipynb #ce4c8a12
 from collections import Counter
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
+from ..blocks import BLOCK_TYPES
 from .checks import experts_case, linear_case, rows_case, trusted
 from firewing.ops.metal.launch import (
     GATES,
@@ -25,7 +26,7 @@ from firewing.ops.metal.launch import (
 )
 from ..weights import Bank, Matrix
 
-# %% ../../../nbs/ops/metal/products.ipynb #a0891ad3
+# %% ../../../nbs/ops/metal/products.ipynb #e44d35d4
 FEW_ROWS = 16
 
 
@@ -37,7 +38,7 @@ def linears(x: mx.array, weights: Sequence[Matrix]) -> list[mx.array] | None:
 
 
 def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array | None:
-    at = placed(weight) if ids.size and weight.encoding.format in ("lossless", "fp8", "trellis") else None
+    at = placed(weight) if ids.size and weight.encoding.format in ("lossless", "fp8", "trellis", *BLOCK_TYPES) else None
     return launch_rows(ids, weight.buffer, at) if at and trusted(rows_case, at.kind) else None
 
 # %% ../../../nbs/ops/metal/products.ipynb #6d849753

@@ -60,7 +60,7 @@ def float_bands(matrix: Matrix) -> Iterator[np.ndarray]:
         else:
             yield np.array(matrix.values(band).astype(mx.float32))
 
-# %% ../../../nbs/storage/forms/form.ipynb #b09b4278
+# %% ../../../nbs/storage/forms/form.ipynb #8dcc1dda
 class Form:
     """The layout of a weight form, and the definition of what its bytes mean."""
 
@@ -104,6 +104,14 @@ class Form:
     def shared_parts(self, e: Encoding, scale: float) -> list[np.ndarray]:
         """The parts that belong to no row, for some rows of a table that has one scale."""
         return []
+
+    def without_gaps(self, e: Encoding) -> Encoding:
+        """The encoding of a matrix once it is `gathered`."""
+        return e
+
+    def gathered(self, matrix: Matrix) -> Matrix:
+        """The same weights, with no other bytes among theirs."""
+        return matrix
 
 # %% ../../../nbs/storage/forms/form.ipynb #05336342
 class WrittenForm(Form):

@@ -3,27 +3,32 @@
 # %% auto #0
 __all__ = ['FORMS', 'find_matrix']
 
-# %% ../../../nbs/storage/forms/table.ipynb #b0d5518d
+# %% ../../../nbs/storage/forms/table.ipynb #4ce0dc3a
 from collections.abc import Sequence
 
 from ...base.errors import CheckpointError
 from .affine import Affine
 from .form import FLOAT_FORMATS, Form, Tensors
 from .fp8 import BlockFp8
+from .gguf import GGUF_FORMS
 from .lossless import Lossless
+from .mxfp4 import InterleavedMxfp4, Mxfp4
 from .plain import Bytes, Plain
 from .trellis import Trellis
 from ..records import Stored
 
-# %% ../../../nbs/storage/forms/table.ipynb #c27d0df4
+# %% ../../../nbs/storage/forms/table.ipynb #e53d210c
 FORMS: dict[str, Form] = {
     form.name: form
     for form in (
         *map(Plain, FLOAT_FORMATS.values()),
         Lossless(),
+        Mxfp4(),
+        InterleavedMxfp4(),
         Affine(),
         Trellis(),
         BlockFp8(),
+        *GGUF_FORMS,
         Bytes(),
     )
 }
