@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['LockedModel', 'FORMAT_HELP', 'census_table', 'census', 'lock_summary', 'lock_line', 'lock', 'verify', 'twin', 'pack']
 
-# %% ../../nbs/cli/checkpoints.ipynb #2b0bd385
+# %% ../../nbs/cli/checkpoints.ipynb #8dc48762
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,8 +22,8 @@ from ..checkpoint.verification import lock_folder, verify_folder
 from .terminal import Json, Memory, Norms, budget_of, harmless, print_json, print_result, progress_bar
 from ..loading.census import Census, take_census
 from ..loading.packed import open_layout
-from ..loading.target import target_catalog
-from ..loading.twins import twin_config, write_twin
+from ..loading.target import FOUR_BITS, config_named, target_catalog
+from ..loading.twins import twin_config, twin_like, write_twin
 from ..models.families import TARGET
 from ..research.timing.wide import write_wide_twin
 
@@ -103,11 +103,14 @@ def verify(
         listed = "".join(f"\n  {fault}" for fault in faults)
         raise CheckpointError(f"{folder} does not match its lock:{listed}\nRestore what is named, and verify again.")
 
-# %% ../../nbs/cli/checkpoints.ipynb #4d13657c
+# %% ../../nbs/cli/checkpoints.ipynb #c73752af
 def twin(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     layers: Annotated[
-        int | None, typer.Option(min=1, max=48, help="Write this many layers in full, 5.2 GB each. Default: sparse.")
+        int | None,
+        typer.Option(
+            min=1, max=48, help="Write this many layers in full (the target's are 5.2 GB each). Default: sparse."
+        ),
     ] = None,
     experts: Annotated[int | None, typer.Option(min=10, max=512, help="Experts in a layer. Default: 512.")] = None,
     vocabulary: Annotated[int | None, typer.Option(min=256, max=248_320, help="Default: 248320.")] = None,
@@ -118,9 +121,15 @@ def twin(
     widen: Annotated[
         str | None, typer.Option(metavar="MODEL", help="This Granite model instead, with experts four times as large.")
     ] = None,
+    like: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A model in the README's table, or a folder with a config.json.")
+    ] = None,
+    four_bits: Annotated[bool, typer.Option("--four-bits", help="As converted by mlx-lm, not as released.")] = False,
 ) -> None:
-    """Write a checkpoint with the target's shapes and made-up weights."""
-    if widen is not None and (layers or experts or vocabulary or mtp or diffusion_gemma or seed):
+    """Write a checkpoint with a model's shapes and made-up weights. By default the model is the target."""
+    if like is not None and (experts or vocabulary or mtp or diffusion_gemma):
+        raise RequestError("--like gives the twin its shape. Of the other sizes, it takes only --layers.")
+    if widen is not None and (layers or experts or vocabulary or mtp or diffusion_gemma or seed or like or four_bits):
         raise RequestError("A wide twin has its model's shape and weights. Give --widen alone.")
     if layers is None and (experts or vocabulary):
         raise RequestError("The sparse twin has the target's exact shape. Add --layers for a real-width twin.")
@@ -129,10 +138,11 @@ def twin(
     changes = {name: size for name, size in {"num_experts": experts, "vocab_size": vocabulary}.items() if size}
     if layers and not diffusion_gemma:
         changes["mtp_num_hidden_layers"] = int(mtp)
-    config, out = (
-        twin_config("diffusion_gemma" if diffusion_gemma else TARGET, layers, seed, **changes),
-        out.expanduser().resolve(),
-    )
+    if like is None:
+        config = twin_config("diffusion_gemma" if diffusion_gemma else TARGET, layers, seed, **changes)
+    else:
+        config = twin_like(config_named(like), layers, seed)
+    config, out = config | (FOUR_BITS if four_bits else {}), out.expanduser().resolve()
     with progress_bar() as progress:
         source = widen is not None and locate(widen, progress=progress)
         written = write_wide_twin(source, out, progress) if source else write_twin(out, config, progress)

@@ -2,18 +2,18 @@
 
 # %% auto #0
 __all__ = ['TEXT', 'VISION', 'FIRST_MIXER', 'QUIET', 'CONTEXT', 'VALUE_TAPS', 'GAIN_VARIANCE', 'GAIN_MEMORY', 'NARROW',
-           'target_config', 'tensor_shapes', 'deviation_of', 'router_gains', 'chosen_values', 'QwenTwin']
+           'target_config', 'tensor_shapes', 'deviation_of', 'router_gains', 'hybrid_values', 'chosen_values',
+           'QwenTwin']
 
-# %% ../../../nbs/models/qwen/described.ipynb #e296225f
+# %% ../../../nbs/models/qwen/described.ipynb #2083f3ab
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..described import Description, Shape, Shapes
-from ..parts import needs
-from .config import qwen_config
+from ..described import Description, Shape, Shapes, stored_shapes
+from .config import HybridConfig, qwen_config, text_settings
 from .model import Qwen
 from .mtp import Mtp
 from .ngram import head_sizes
@@ -52,29 +52,18 @@ def target_config(vision: bool = True, **changes: Any) -> dict[str, Any]:
     tower = {"vision_config": {**VISION, "out_hidden_size": text["hidden_size"]}} if vision else {}
     return {"model_type": "qwen4_exp", "tie_word_embeddings": False, "text_config": text, **tower}
 
-# %% ../../../nbs/models/qwen/described.ipynb #2e5f5d28
-def _stored(module: Any, prefix: str, table_parts: int = 1) -> Shapes:
-    shapes: Shapes = {}
-    for path, _, _, need in needs(module):
-        name = path if path == "lm_head.weight" else prefix + path
-        if need.kind == "experts":
-            experts, width, hidden, _ = need.shape
-            shapes[f"{name}.gate_up_proj"] = "BF16", (experts, 2 * hidden, width)
-            shapes[f"{name}.down_proj"] = "BF16", (experts, width, hidden)
-        elif path.endswith("ngram_embedding.weight"):
-            part = "BF16", (need.shape[0] // table_parts, need.shape[1])
-            shapes |= {f"{name.removesuffix('weight')}shard_{n}.weight": part for n in range(table_parts)}
-        else:
-            shapes[name] = "I64" if need.kind == "integers" else "BF16", need.stored_shape
-    return shapes
-
-# %% ../../../nbs/models/qwen/described.ipynb #ff6c6b69
+# %% ../../../nbs/models/qwen/described.ipynb #eb3672f6
 def tensor_shapes(config: Mapping[str, Any]) -> Shapes:
-    """Every tensor of a checkpoint with a config that `target_config` gave."""
-    network, text = Qwen(config), config["text_config"]
-    shapes = _stored(network, "model.language_model.", text["split_ngram_parts"])
-    shapes |= _stored(Mtp(network), "") if text["mtp_num_hidden_layers"] else {}
-    shapes |= _stored(Vision(vision_config(config)), "model.") if "vision_config" in config else {}
+    """Every tensor of a checkpoint with such a config."""
+    network, text = Qwen(config), text_settings(config)
+    shapes, parts = stored_shapes(network, "model.language_model."), text.get("split_ngram_parts", 512)
+    for name in [name for name in shapes if name.endswith("ngram_embedding.weight")]:
+        dtype, (rows, width) = shapes.pop(name)
+        shapes |= {
+            f"{name.removesuffix('weight')}shard_{n}.weight": (dtype, (rows // parts, width)) for n in range(parts)
+        }
+    shapes |= stored_shapes(Mtp(network), "") if text.get("mtp_num_hidden_layers") else {}
+    shapes |= stored_shapes(Vision(vision_config(config)), "model.") if "vision_config" in config else {}
     return shapes
 
 # %% ../../../nbs/models/qwen/described.ipynb #328edf71
@@ -102,13 +91,14 @@ def router_gains(layers: int, width: int, random: np.random.Generator) -> Iterat
         yield np.exp(math.sqrt(GAIN_VARIANCE) * drift - GAIN_VARIANCE / 2)
         drift = GAIN_MEMORY * drift + math.sqrt(1 - GAIN_MEMORY**2) * random.standard_normal(width)
 
-# %% ../../../nbs/models/qwen/described.ipynb #ce287ba3
-def chosen_values(config: Mapping[str, Any], random: np.random.Generator) -> dict[str, np.ndarray]:
-    c, chosen = qwen_config(config), {}
+# %% ../../../nbs/models/qwen/described.ipynb #eab52305
+def hybrid_values(c: HybridConfig, shapes: Shapes, norm: str, random: np.random.Generator) -> dict[str, np.ndarray]:
+    """The gains of each layer's `norm`, which its router reads, and what makes a DeltaNet remember."""
+    chosen = {}
     for layer, gains in enumerate(router_gains(c.num_hidden_layers, c.hidden_size, random)):
-        name = f"model.language_model.layers.{layer}.mlp_hyper_connection.hc_norm.weight"
-        chosen[name] = np.tile(gains - 1, c.hc_count)
-    for name, (dtype, shape) in sorted(tensor_shapes(config).items()):
+        name = f"model.language_model.layers.{layer}.{norm}.weight"
+        chosen[name] = np.resize(gains - 1, shapes[name][1])
+    for name, (_, shape) in sorted(shapes.items()):
         if name.endswith("linear_attn.conv1d.weight"):
             chosen[name] = random.standard_normal(shape) * 4
             chosen[name][2 * c.linear_num_key_heads * c.linear_key_head_dim :] *= VALUE_TAPS / 4
@@ -116,14 +106,21 @@ def chosen_values(config: Mapping[str, Any], random: np.random.Generator) -> dic
             chosen[name] = np.linspace(-6, -2, shape[0])
         elif name.endswith("linear_attn.norm.weight"):
             chosen[name] = np.ones(shape)
-        elif name.endswith("layer_multipliers"):
+    return chosen
+
+
+def chosen_values(config: Mapping[str, Any], random: np.random.Generator) -> dict[str, np.ndarray]:
+    c, shapes = qwen_config(config), tensor_shapes(config)
+    chosen = hybrid_values(c, shapes, "mlp_hyper_connection.hc_norm", random)
+    for name, (dtype, shape) in sorted(shapes.items()):
+        if name.endswith("layer_multipliers"):
             chosen[name] = random.integers(2**62 // c.vocab_size, size=shape) | 1
         elif dtype == "I64":
             sizes = np.array(head_sizes(c, 0), np.int64)
             chosen[name] = sizes if name.endswith("sizes") else sizes.cumsum() - sizes
     return chosen
 
-# %% ../../../nbs/models/qwen/described.ipynb #390698ee
+# %% ../../../nbs/models/qwen/described.ipynb #a2416757
 # fmt: off
 NARROW: dict[str, Any] = dict(
     vocab_size=4096, hidden_size=512, hc_lowrank=16, moe_intermediate_size=8, shared_expert_intermediate_size=8,
@@ -134,12 +131,17 @@ NARROW: dict[str, Any] = dict(
 
 
 class QwenTwin(Description):
-    text, narrow = TEXT, NARROW
+    published, text, narrow = {"Qwen/Qwen3.8-Flash-Next": target_config()}, TEXT, NARROW
     shapes, deviation, chosen = staticmethod(tensor_shapes), staticmethod(deviation_of), staticmethod(chosen_values)
 
     def config(self, layers: int | None = None, **changes: Any) -> dict[str, Any]:
         few = {"num_hidden_layers": layers, "ngram_vocab_size_base": 20_000, "mtp_num_hidden_layers": 0}
         return target_config(vision=False, **few | changes) if layers else target_config(**changes)
 
+    def cut(self, config: Mapping[str, Any], layers: int | None = None, **changes: Any) -> dict[str, Any]:
+        tables = [layer for layer in text_settings(config).get("ple_layer_ids") or () if layer <= (layers or layer)]
+        few = {"ple_layer_ids": tables, "ngram_vocab_size_base": 20_000} if layers else {}
+        return super().cut(config, layers, **few | changes)
+
     def steers(self, name: str) -> bool:
-        return name.endswith(("embed_tokens.weight", "mlp.gate.weight")) or name.startswith(FIRST_MIXER)
+        return super().steers(name) or name.startswith(FIRST_MIXER)
