@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "fixtures"
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 SMALL_MODELS = ["granite-small", "qwen-small", "qwen-odd", "qwen-long"]
+FAMILY_MODELS = ["qwen35-small", "gpt-oss-small", "gemma4-small", "qwen3-small"]
 
 os.environ["FIREWING_KEEP_PREFIXES"] = "off"  # the tests that want them turn them on, in a folder of their own
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

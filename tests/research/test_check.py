@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from conftest import FIXTURES, SMALL_MODELS
+from conftest import FAMILY_MODELS, FIXTURES, SMALL_MODELS
 
 from firewing.api.model import UnloadedModel
 from firewing.base.errors import BudgetError, FirewingError
@@ -26,12 +26,12 @@ from firewing.storage.experts import StreamedExperts
 pytest.importorskip("transformers")
 
 
-@pytest.mark.parametrize("name", [*SMALL_MODELS, "qwen-vision", "packs/v1-q4", "packs/v1-zstd"])
+@pytest.mark.parametrize("name", [*SMALL_MODELS, *FAMILY_MODELS, "qwen-vision", "packs/v1-q4", "packs/v1-zstd"])
 def test_a_sound_model_agrees(name):
     samples = check_stages(UnloadedModel(FIXTURES / name))
     assert first_difference(samples) is None
     assert name != "qwen-small" or {sample["rung"] for sample in samples} == {stage.name for stage in STAGES}
-    assert (name == "qwen-vision") == ({sample["rung"] for sample in samples} > set(VISION_STAGES))
+    assert (name in ("qwen-vision", "qwen35-small")) == ({sample["rung"] for sample in samples} > set(VISION_STAGES))
 
 
 @pytest.mark.parametrize("name", ["granite-small", "qwen-small"])

@@ -51,13 +51,14 @@ QWEN_LONG |= dict(hc_count=2, full_attention_interval=2, indexer_budget=32, inde
 QWEN_LONG |= dict(rope_parameters=ROPE | dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=128))
 QWEN_LONG |= dict(num_experts=4, num_experts_per_tok=1, max_position_embeddings=512)
 
-# %% ../../../nbs/research/miniatures/checkpoints.ipynb #ae0e83e2
+# %% ../../../nbs/research/miniatures/checkpoints.ipynb #71cb00c3
 def perturbed_model(settings: Mapping[str, Any], seed: int) -> Any:
     """A transformers model with no weight left at its starting value."""
     import torch
     import transformers
 
     kind = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
+    torch.manual_seed(seed)  # some vectors start at random values
     model = kind.from_config(transformers.AutoConfig.for_model(**deepcopy(dict(settings))))
     random = np.random.default_rng(seed)
     for name, weight in sorted(model.named_parameters()):

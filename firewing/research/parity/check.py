@@ -4,7 +4,7 @@
 __all__ = ['TOLERANCE', 'TOKENS', 'HEAD_ROWS', 'STAGE_NAMES', 'TOWER_BYTES', 'difference', 'sampled_layers', 'memory_needed',
            'check_stages', 'first_difference', 'stage_table']
 
-# %% ../../../nbs/research/parity/check.ipynb #22c5145b
+# %% ../../../nbs/research/parity/check.ipynb #625496b4
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -22,7 +22,7 @@ from ...base.host import Progress, available_memory, footprint, no_progress, ret
 from ...base.sizes import format_size
 from ...loading.blueprint import Blueprint
 from ...models.parts import needs
-from .oracle import INDEXER_BLOCKS, Oracle, Weights
+from .oracle import INDEXER_BLOCKS, WINDOW, Oracle, Weights
 from .stages import STAGES, TEXTS, Probe
 from .vision_stages import VISION_STAGES, media_reader, vision_pairs
 from ...storage.policy import LEAST_SLOTS
@@ -43,12 +43,15 @@ def difference(ours: Any, theirs: Any) -> float:
         return 1.0
     return min(1.0, float(errors.max()))
 
-# %% ../../../nbs/research/parity/check.ipynb #81818d82
+# %% ../../../nbs/research/parity/check.ipynb #580e3277
 TOKENS, HEAD_ROWS = 40, 256
 
 
 def sampled_layers(blueprint: Blueprint) -> list[int]:
-    kinds = [tuple(sorted(layer.children())) for layer in blueprint.network.layers]
+    kinds = [
+        tuple(sorted(name for name, _ in layer.named_modules())) + tuple(map(type, layer.new_state().values()))
+        for layer in blueprint.network.layers
+    ]
     return sorted({*map(kinds.index, kinds), len(kinds) // 2, len(kinds) - 1})
 
 
@@ -64,7 +67,7 @@ def memory_needed(blueprint: Blueprint, layers: Sequence[int]) -> int:
     head = blueprint.resident_bytes("lm_head.weight")
     return 200_000_000 + 1000 * blueprint.network.vocab_size + head + layer + 4 * largest + kept + experts
 
-# %% ../../../nbs/research/parity/check.ipynb #c2ee0840
+# %% ../../../nbs/research/parity/check.ipynb #3c8788bd
 def _import_oracle() -> None:
     try:
         import transformers.modeling_utils
@@ -98,6 +101,8 @@ def _in_layer(outer: Probe, index: int) -> Probe:
     outer.weights.blueprint.fill(layer, outer.weights.cache, f"layers.{index}")
     if "self_attn" in layer and "indexer" in layer.self_attn:
         layer.self_attn.indexer.top = min(layer.self_attn.indexer.top, INDEXER_BLOCKS)
+    if "self_attn" in layer and hasattr(layer.self_attn, "window"):
+        layer.self_attn.window = min(layer.self_attn.window, WINDOW)
     return replace(outer, index=index, layer=layer)
 
 
