@@ -15,7 +15,7 @@ from ..checkpoint.headers import Tensor
 from ..models.config import size_in
 from ..models.families import FAMILIES, family_named
 
-# %% ../../nbs/loading/census.ipynb #c275144a
+# %% ../../nbs/loading/census.ipynb #3cd78cad
 ADDED = {"mtp": r"(^|\.)mtp\.", "vision": r"visual\.|vision"}
 USUAL = {
     "routed_experts": r"(^|\.)(experts|switch_mlp)(\.|$)",
@@ -25,7 +25,7 @@ USUAL = {
     "attention": r"self_attn",
     "embedding": r"embed_tokens",
     "lm_head": r"lm_head",
-    "norms": r"norm",
+    "norms": r"norm|layer_scalar",
 }
 PARTICULAR = [entry for kind in FAMILIES for entry in family_named(kind).components.items()]
 COMPONENTS = [*ADDED.items(), *PARTICULAR, *USUAL.items()]

@@ -57,8 +57,10 @@ def test_odd_shapes_agree_with_transformers_in_prefill_and_decode_past_the_windo
 
 
 @pytest.mark.parametrize("name", FAMILY_MODELS)
-def test_a_conversion_gives_the_logits_of_mlx_lm_and_of_transformers(name, tmp_path):
-    golden = np.load((folder := FIXTURES / "mlx" / name) / "golden.npz")
+def test_a_conversion_gives_the_logits_of_mlx_lm_and_of_transformers(name, tmp_path, copy_of):
+    golden = np.load((folder := copy_of(f"mlx/{name}")) / "golden.npz")
+    if name == "gpt-oss-small":  # mlx-lm rounds YaRN's range whatever the config says
+        edit_json(folder / "config.json", lambda config: config["rope_scaling"].update(truncate=True))
     ids = golden["ids"].tolist()
     ours = logits_of(folder, ids, 30)
     assert np.abs(ours - golden["logits"]).max() < TOLERANCE
@@ -148,7 +150,7 @@ def test_a_description_is_the_real_config(name, family_files, tmp_path):
 
 @pytest.mark.parametrize(
     "name, gigabytes, dense",
-    [("Qwen3.5-122B-A10B", 68.8, 3.1), ("gemma-4-26B-A4B-it", 14.2, 1.4), ("gpt-oss-120b", 62.2, 0.9)],
+    [("Qwen3.5-122B-A10B", 68.7, 3.1), ("gemma-4-26B-A4B-it", 14.2, 1.4), ("gpt-oss-120b", 62.2, 0.9)],
 )
 def test_a_model_at_four_bits_opens_and_is_counted(name, gigabytes, dense, tmp_path):
     census = take_census(catalog := described_catalog(config_named(name) | FOUR_BITS, tmp_path))

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['INDEXER_BLOCKS', 'WINDOW', 'RECORDED', 'Weights', 'Oracle']
 
-# %% ../../../nbs/research/parity/oracle.ipynb #ef644282
+# %% ../../../nbs/research/parity/oracle.ipynb #3166b22f
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import lru_cache, partial
@@ -14,13 +14,13 @@ import numpy as np
 
 from ...loading.blueprint import Blueprint
 from ...ops.matrix import matrix_rows
-from ...ops.weights import Matrix
+from ...ops.weights import Matrix, bias_of
 from .reference import earliest_ties
 from ...storage.cache import ExpertCache
 from ...storage.policy import LEAST_SLOTS
 from ...storage.reader import Reader, Slot
 
-# %% ../../../nbs/research/parity/oracle.ipynb #70735bed
+# %% ../../../nbs/research/parity/oracle.ipynb #a7aeec44
 def _values(matrix: Matrix, rows: Any = None) -> np.ndarray:
     ids = mx.array(np.arange(matrix.encoding.rows) if rows is None else rows, mx.int32)
     return np.array(matrix_rows(matrix, ids), copy=False)
@@ -54,16 +54,19 @@ class Weights:
             read.result()
         return record.matrices(slot)
 
-    def expert(self, path: str, part: str, number: int) -> np.ndarray:
-        """One expert's `gate_up_proj` or `down_proj`."""
+    def expert(self, path: str, part: str, number: int, stacked: bool = True) -> np.ndarray:
+        """One expert's `gate_up_proj` or `down_proj`, or its `_bias`. Without `stacked`, gate and up take turns."""
+        read: Any = bias_of if part.endswith("_bias") else _values
         gate, up, down = self._matrices(path, number)
-        return _values(down) if part == "down_proj" else np.concatenate([_values(gate), _values(up)])
+        if part.startswith("down_proj"):
+            return np.asarray(read(down))
+        return np.concatenate(np.stack([read(gate), read(up)], axis=0 if stacked else 1))
 
     def close(self) -> None:
         self.cache.resize(0)
         self.cache.reader.close()
 
-# %% ../../../nbs/research/parity/oracle.ipynb #c5aebe49
+# %% ../../../nbs/research/parity/oracle.ipynb #62eb34c4
 class _Indexed:
     def __init__(self, read: Callable[[int], np.ndarray]) -> None:
         self.read = read
@@ -88,7 +91,7 @@ def _supply(module: Any, path: str, weights: Weights, head_rows: np.ndarray) -> 
         module.weight = torch.nn.Parameter(torch.empty(0))  # it is asked for its device
     elif path.endswith(".experts"):
         for part, _ in list(module.named_parameters()):
-            read = partial(weights.expert, name.removesuffix(".weight"), part)
+            read = partial(weights.expert, name.removesuffix(".weight"), part, stacked=module.is_concatenated)
             delattr(module, part)
             setattr(module, part, _Indexed(lambda n, read=read: read(n).T if module.is_transposed else read(n)))  # type: ignore[misc]
     elif path != "rotary_emb":

@@ -4,13 +4,14 @@
 __all__ = ['Weights', 'Rounder', 'capture', 'values_of', 'each_expert', 'hidden', 'feedback', 'error_aware_matrix',
            'nearest_rounder', 'error_aware_rounder']
 
-# %% ../../../nbs/research/quantization/rounding.ipynb #25170aa2
+# %% ../../../nbs/research/quantization/rounding.ipynb #5f178ced
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from tempfile import TemporaryFile
 
 import mlx.core as mx
 import numpy as np
 
+from ...base.errors import RequestError
 from ...loading.calibration import Notes, Seen
 from ...loading.engine import Engine
 from ...ops.matrix import matrix_rows
@@ -24,7 +25,7 @@ def capture(engine: Engine, texts: Iterable[Sequence[int]], layers: Collection[i
         (notes := Notes(file)).take(engine, list(texts))
         return {layer: notes.seen(layer) for layer in layers}
 
-# %% ../../../nbs/research/quantization/rounding.ipynb #9c0eace6
+# %% ../../../nbs/research/quantization/rounding.ipynb #74160a47
 Weights = list[np.ndarray]  # gate, up and down, in float32
 
 
@@ -37,6 +38,8 @@ def each_expert(engine: Engine, layer: int, numbers: np.ndarray) -> Iterator[tup
     engine.cache.begin(layer, np.unique(numbers)[None])
     for wave in engine.cache.waves(layer):
         for number, expert in wave.items():
+            if expert.gate.bias is not None:
+                raise RequestError("This model's experts have biases, which the quantizer experiments cannot carry.")
             yield number, [values_of(matrix) for matrix in expert]
 
 

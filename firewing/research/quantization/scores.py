@@ -22,7 +22,7 @@ from ..evidence.records import Evidence, published, read_evidence
 from ..gates.fidelity import FAIL, fidelity_verdicts, figures
 from .rounding import Rounder, each_expert, nearest_rounder
 
-# %% ../../../nbs/research/quantization/scores.ipynb #c9050002
+# %% ../../../nbs/research/quantization/scores.ipynb #17e018ec
 def changed_experts(engine: Engine, rounders: Sequence[Rounder]) -> AbstractContextManager[None]:
     """While open, `rounders` share out each token's ranks evenly, the first taking the best."""
     store, banks = engine.cache.store, []
@@ -31,10 +31,10 @@ def changed_experts(engine: Engine, rounders: Sequence[Rounder]) -> AbstractCont
         copies = {number: [rounder(number, weights) for rounder in rounders] for number, weights in every}
         banks.append(Bank([copy for number in range(store.experts) for copy in copies[number]]))
 
-    def call(layer: int, _: Any, x: mx.array, indices: mx.array, weights: mx.array, upcoming: Any = None) -> mx.array:
+    def call(layer: int, own: Any, x: mx.array, indices: mx.array, weights: mx.array, *_: Any) -> mx.array:
         copies, (rows, order) = len(banks[layer].experts) // store.experts, every_pair(*indices.shape)
         chosen = indices * copies + mx.arange(store.top) * copies // store.top
-        return mix([expert_mlp(x, banks[layer], rows, chosen)], order, weights)
+        return mix([expert_mlp(x, banks[layer], rows, chosen, own.activation)], order, weights)
 
     return intercepted(engine, call)
 
