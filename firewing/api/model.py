@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['COPIES', 'DECODED_ID', 'TOKENIZER_BYTE', 'WORTH_COLLECTING', 'room_for', 'Model', 'load', 'runtime_of']
 
-# %% ../../nbs/api/model.ipynb #90ccdc2d
+# %% ../../nbs/api/model.ipynb #1a20d059
 import gc
 import sys
 from collections import deque
@@ -15,12 +15,14 @@ import numpy as np
 
 from .diffusion import beliefs_from
 from .options import GenerateOptions
+from .prefix_keys import shared_tokens
 from .replies import Piece, Reply
 from .runtime import CLOSED, Runtime, logit_rows
 from .sharing import exclusive
-from .unloaded import UnloadedModel
+from .unloaded import Checked, UnloadedModel
 from ..base.errors import BudgetError, RequestError, quoted
 from ..base.host import Progress, no_progress
+from ..base.prefix_folder import prefix_cap
 from ..base.room import room_from
 from ..base.sizes import format_size, parse_size
 from ..chat.prompts import Prompt, checked_ids
@@ -73,7 +75,7 @@ def _denoised(runtime: Runtime, prompt_ids: Sequence[int], canvas_ids: Sequence[
         model.read(ids)
         return model.logits(np.array(canvas), beliefs)
 
-# %% ../../nbs/api/model.ipynb #614f06cb
+# %% ../../nbs/api/model.ipynb #4e57a9db
 class Model:
     """A loaded model. Make one with `firewing.load`. Threads that share it take turns."""
 
@@ -102,7 +104,8 @@ class Model:
         """
         with room_for(runtime := self._runtime, prompt, options.get("tools")):
             checked = runtime.unloaded.check(prompt, options, runtime.requests, runtime.make_room)
-        return runtime.start(checked)
+            shared = shared_tokens(runtime.unloaded, prompt, checked) if isinstance(checked, Checked) else 0
+        return runtime.start(checked, shared)
 
     @exclusive()
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
@@ -167,7 +170,7 @@ def _make_way(source: Source, budget: int | None, progress: Progress) -> None:
         if file.is_file() and weigh() + TOKENIZER_BYTE * file.stat().st_size > budget:
             raise BudgetError(f"A memory budget of {format_size(budget)} is too small for one more model.{advice}")
 
-# %% ../../nbs/api/model.ipynb #c4ce7af6
+# %% ../../nbs/api/model.ipynb #bb70263e
 def load(
     source: Source = None,
     memory: str | int | None = None,
@@ -175,6 +178,7 @@ def load(
     norms: str | None = None,
     progress: Progress = no_progress,
     prompts_from: Source = None,
+    keep_prefixes: bool | str | int = False,
 ) -> Model:
     """Load a Hub id or a checkpoint folder; without one, the default model.
 
@@ -182,11 +186,12 @@ def load(
     `norms`, "raw" or "shifted", says how an MLX conversion stores its norms. By default its values tell.
     `progress(step, done, total)` is told of downloading, loading and reading prompts.
     `prompts_from` is the exact checkpoint of a modified pack, whose experts then read every prompt.
+    `keep_prefixes`, True or a size such as "20GB", keeps what has been read on the disk, for later processes.
     """
-    budget = None if memory is None else parse_size(memory)
+    budget, cap = None if memory is None else parse_size(memory), prefix_cap(keep_prefixes or False)
     _make_way(source, budget, progress)
     try:
-        return Model(UnloadedModel(source, progress, norms, prompts_from), budget, progress)
+        return Model(UnloadedModel(source, progress, norms, prompts_from), budget, progress, cap)
     except BudgetError as error:
         raise error.with_traceback(None) from None
 

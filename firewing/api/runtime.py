@@ -3,9 +3,10 @@
 # %% auto #0
 __all__ = ['CLOSED', 'OVERTAKEN', 'PIECES_BETWEEN_LOOKS', 'Resident', 'Admission', 'Runtime', 'logit_rows']
 
-# %% ../../nbs/api/runtime.ipynb #cf26bba6
+# %% ../../nbs/api/runtime.ipynb #0034c193
 import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
@@ -20,23 +21,28 @@ from .answers import Answer, canvas_pieces, logprob_bytes, rivals
 from .diffusion import CanvasRequest, Denoising, step_bytes
 from .drafters import Drafters
 from .laboratory.controls import Controls
-from .replies import Meter, Piece, WindowCounts
+from .prefix_keys import model_key, weights_key
+from .replies import Meter, Piece, Reuse, WindowCounts
 from .sharing import Stream, exclusive, has_turn
 from .turns import Turn
 from .unloaded import Checked, UnloadedModel, describe_context
 from ..base.errors import Cancelled, FirewingError, RequestError
 from ..base.host import Progress, no_progress
+from ..base.prefix_folder import PrefixFolder, prefix_folder
 from ..base.progress import Tracker
 from ..base.room import SMALL
 from ..checkpoint.catalog import Catalog, require_unchanged
+from ..decode.drafts import Drafter
 from ..decode.loop import Request, windows
 from ..decode.prefixes import Conversation, Opening, Prefixes
 from ..decode.sampling import finite
+from ..decode.saved import Saved
 from ..loading.engine import NO_DRAFTING, Engine
 from ..loading.ledger import PassDemand
 from ..loading.media import MediaInput
+from ..ops.backend import current_form
 
-# %% ../../nbs/api/runtime.ipynb #76c65a32
+# %% ../../nbs/api/runtime.ipynb #48a6ea60
 CLOSED = "This model has been closed. Load it again."
 OVERTAKEN = (
     "This answer was cut short, because another request to the same model began before it was read to its end. "
@@ -54,10 +60,14 @@ class Resident:
             warnings.warn(
                 "FIREWING_COMPRESSED_SHARE does nothing: the cache holds no compressed experts.", stacklevel=2
             )
+        key = model_key(unloaded) if cap else ""
         with exclusive():
             self.engine = Engine(unloaded.blueprint, memory, progress, prompts=unloaded.exact)
         self.unloaded, self.progress = unloaded, Tracker(progress)
-        self.drafters, self.prefixes = Drafters(self.engine, progress), Prefixes()
+        self.saved = (
+            Saved(PrefixFolder(prefix_folder(), cap), lambda: f"{key} {current_form()}", self.progress) if cap else None
+        )
+        self.drafters, self.prefixes = Drafters(self.engine, progress), Prefixes(self.saved)
         self.engine.kept, self._closed, self._begun = self.prefixes, False, 0
         self._running: Stream[Any] | None = None
         self.catalogs = [it.catalog for it in (unloaded.blueprint, unloaded.exact) if it]
@@ -93,7 +103,7 @@ class Resident:
     @exclusive()
     def close(self) -> None:
         self._end_stream(f"This answer was cut short. {CLOSED}")
-        self.prefixes.trim(0)
+        self.prefixes.close()
         self.drafters.unload()
         self.engine.close()
         self._closed = True
@@ -145,7 +155,7 @@ class Admission(Resident):
                 yield
             self.require_unchanged()
 
-# %% ../../nbs/api/runtime.ipynb #d8ced4db
+# %% ../../nbs/api/runtime.ipynb #dc06ee26
 def _tokens(
     runtime: Admission,
     request: Request,
@@ -168,7 +178,13 @@ def _tokens(
 
 
 def _pieces(
-    runtime: Admission, request: Request, conversation: Conversation, controls: Controls, turn: Turn, crowded: int
+    runtime: Admission,
+    request: Request,
+    conversation: Conversation,
+    controls: Controls,
+    turn: Turn,
+    crowded: int,
+    reuse: Reuse,
 ) -> Generator[Piece, None, None]:
     assert conversation.drafter
     meter, cached = Meter(runtime.engine.cache), len(conversation.state)
@@ -182,8 +198,8 @@ def _pieces(
             if answer.finish_reason:
                 break
             yield piece
-    work.tokens = len(answer.tokens)
-    stats = meter.stats(len(request.prompt), work.tokens, cached, work)
+        work.tokens = len(answer.tokens)
+        stats = reuse.entered_in(meter.stats(len(request.prompt), work.tokens, cached, work))  # before it is saved
     yield answer.closed(piece, request.prompt, "modified" if work.forced else runtime.engine.mode, stats, work)
 
 # %% ../../nbs/api/runtime.ipynb #315c246a
@@ -197,20 +213,40 @@ def _sound(runtime: Admission, pieces: Generator[Piece, None, None]) -> Generato
                 runtime.require_unchanged()
             yield piece
 
-# %% ../../nbs/api/runtime.ipynb #7155d626
+# %% ../../nbs/api/runtime.ipynb #4ad51bcd
+def _taken_up(runtime: Admission, checked: Checked, drafter: Drafter, shared: int) -> tuple[Conversation, Reuse]:
+    (ids, controls, sources, turn, media), engine, began = checked, runtime.engine, time.perf_counter()
+    if not controls.options.reuses:
+        return Conversation(engine.network.new_state(), drafter, Opening(), {}), Reuse(None, "reuse is off")
+    own = [weights_key(source.catalog) for source in sources if source.kind == "dflash" and source.catalog]
+    lineage = drafter.name, controls.options.mtp_norm, *own
+    opening = Opening(
+        media.media.keys(ids) if media else ids, turn.settled, not turn.follows_tool, lineage, shared, ids
+    )
+    conversation, source, miss = runtime.prefixes.begin(
+        opening, engine.network.new_state(), drafter, lambda tokens: engine.make_room(PassDemand(tokens))
+    )
+    return conversation, Reuse(source, miss, time.perf_counter() - began)
+
+# %% ../../nbs/api/runtime.ipynb #5377eed5
 class Runtime(Admission):
     """What a loaded model can be asked to do."""
 
     requests = 0  # accepted so far
 
     @exclusive()
-    def start(self, checked: Checked | CanvasRequest) -> Iterator[Piece]:
-        start: Any = self._start_canvases if isinstance(checked, CanvasRequest) else self._start_windows
-        self._running = pieces = Stream(_sound(self, start(checked)))
+    def start(self, checked: Checked | CanvasRequest, shared: int = 0) -> Iterator[Piece]:
+        """Begin an answer. Other conversations are likely to begin with the first `shared` tokens of its prompt."""
+        made = (
+            self._start_canvases(checked)
+            if isinstance(checked, CanvasRequest)
+            else self._start_windows(checked, shared)
+        )
+        self._running = pieces = Stream(_sound(self, made))
         self.requests += 1
         return pieces
 
-    def _start_windows(self, checked: Checked) -> Generator[Piece, None, None]:
+    def _start_windows(self, checked: Checked, shared: int) -> Generator[Piece, None, None]:
         ids, controls, sources, turn, media = checked
         options, network = controls.options, self.engine.network
         sure = (options.max_tokens or 1) if controls.ids else 1
@@ -224,15 +260,8 @@ class Runtime(Admission):
         by_default = options.draft is None and options.draft_tokens is None and not options.force_windows
         room = max(longest, self.engine.longest_undrafted() if by_default else 0) - len(ids)
         request = replace(controls.request(min(room, options.max_tokens or room)), constraint=turn.constraint)
-        if options.reuses:
-            lineage: Any = drafter.name, options.mtp_norm if drafter.name == "mtp" else options.draft
-            opening = Opening(media.media.keys(ids) if media else ids, turn.settled, not turn.follows_tool, lineage)
-            conversation = self.prefixes.begin(
-                opening, network.new_state(), drafter, lambda tokens: self.engine.make_room(PassDemand(tokens))
-            )
-        else:
-            conversation = Conversation(network.new_state(), drafter, Opening(), {})
-        return _pieces(self, request, conversation, controls, turn, longest)
+        conversation, reuse = _taken_up(self, checked, drafter, shared)
+        return _pieces(self, request, conversation, controls, turn, longest, reuse)
 
     def _start_canvases(self, request: CanvasRequest) -> Generator[Piece, None, None]:
         prompt, canvas = len(request.ids), request.settings.canvas

@@ -3,10 +3,11 @@
 # %% auto #0
 __all__ = ['Runner', 'Constraint', 'Request', 'Window', 'prefill', 'windows']
 
-# %% ../../nbs/decode/loop.ipynb #6d3156fc
+# %% ../../nbs/decode/loop.ipynb #45f19778
 import time
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -87,7 +88,7 @@ class Window:
         scores = self.request.scores(self.logits[row], self.answer + self.tokens[1 : row + 1])
         return distribution(scores, self.request.sampling)
 
-# %% ../../nbs/decode/loop.ipynb #a5b937ee
+# %% ../../nbs/decode/loop.ipynb #8fbed99a
 def prefill(
     runner: Runner,
     ids: Sequence[int],
@@ -103,8 +104,8 @@ def prefill(
         progress("Reading the prompt", tokens - start, len(ids))
 
     reached(start)
-    text, pause = [*state.ids, *ids], max(0, conversation.pause - start) if conversation else 0
-    for part in filter(len, (ids[:pause], ids[pause:])):
+    text, pauses = [*state.ids, *ids], conversation.pauses if conversation else []
+    for part in filter(len, (text[first:end] for first, end in pairwise([start, *pauses, len(text)]))):
         for advance in runner.read_prompt(part, state, taps=drafter.taps, reached=reached):
             mx.eval(last := advance.streams[-1:] * 1)  # a copy, so that the pass itself can be freed
             drafter.absorb(text, advance, len(advance.streams))
