@@ -4,7 +4,7 @@
 __all__ = ['OPTIONS', 'ShowCanvas', 'Thinking', 'ParseSpecial', 'Effort', 'with_canvas_options', 'drawn', 'canvas_view',
            'summary', 'show', 'generate', 'tokenize']
 
-# %% ../../nbs/cli/generate.ipynb #c0698654
+# %% ../../nbs/cli/generate.ipynb #5d702461
 import inspect
 import sys
 from collections import deque
@@ -18,7 +18,7 @@ from typing import Annotated, Any
 import typer
 
 from ..api.laboratory.controls import refuse_overwriting
-from ..api.model import Model, runtime_of
+from ..api.model import Model, found_within, runtime_of
 from ..api.options import Options
 from ..api.replies import Piece, Reply
 from ..api.unloaded import UnloadedModel
@@ -164,7 +164,7 @@ def _structure(tools: Path | None, choice: str | None, schema: Path | None, any_
         "response_format": read_format(schema) if schema else {"type": "json_object"} if any_object else None,
     }
 
-# %% ../../nbs/cli/generate.ipynb #41794f7c
+# %% ../../nbs/cli/generate.ipynb #7b7e28ad
 def generate(
     prompt: Typed = None,
     model: ModelName = None,
@@ -229,7 +229,7 @@ def generate(
     ).value()
     with (
         progress_bar() as progress,
-        canvas_view(unloaded := UnloadedModel(model, progress, prompts_from=prompts_from), show_canvas) as draw,
+        canvas_view(unloaded := found_within(budget, model, progress, prompts_from=prompts_from), show_canvas) as draw,
     ):
         with room_from(within(budget)):
             checked = unloaded.check(request, options := options | {"observer": draw})

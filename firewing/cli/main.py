@@ -40,11 +40,12 @@ def _with_norms(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), option])  # type: ignore[attr-defined]
     return run
 
-# %% ../../nbs/cli/main.ipynb #d0a9aa84
+# %% ../../nbs/cli/main.ipynb #6790d0b4
 _MODULES = {
     "generate": "generate tokenize",
     "chat": "chat",
     "serve": "serve",
+    "prefixes": "prefixes",
     "plan": "plan",
     "doctor": "doctor",
     "checkpoints": "census lock verify pack twin",
