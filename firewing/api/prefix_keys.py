@@ -3,12 +3,14 @@
 # %% auto #0
 __all__ = ['code_key', 'weights_key', 'model_key', 'shared_tokens']
 
-# %% ../../nbs/api/prefix_keys.ipynb #b384526f
+# %% ../../nbs/api/prefix_keys.ipynb #c270ec9f
 import platform
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,12 +24,18 @@ from ..chat.prompts import is_conversation
 from ..checkpoint.catalog import Catalog
 from ..checkpoint.manifest import MANIFEST_FILE
 
-# %% ../../nbs/api/prefix_keys.ipynb #bd2be0a1
+# %% ../../nbs/api/prefix_keys.ipynb #0fdbd1d6
+_IMPORTED = time.time()
+
+
+@cache
 def code_key() -> str:
     running, specs = xxhash.xxh3_128(), filter(None, map(find_spec, ("firewing", "firewing_kernels")))
     for folder in (Path(it) for spec in specs for it in spec.submodule_search_locations or ()):
         for file in sorted(it for it in folder.rglob("[!.]*") if it.suffix in (".py", ".so", ".h", ".metal")):
             running.update(file.read_bytes())
+            if _IMPORTED < file.stat().st_mtime <= time.time():  # so this process may be running something else
+                running.update(str(_IMPORTED).encode())
     for name in ("mlx", "numpy", "pillow", "av"):
         with suppress(PackageNotFoundError):
             running.update(version(name).encode())

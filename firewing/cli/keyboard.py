@@ -48,7 +48,7 @@ def typed_messages(ask: Ask) -> Iterator[str]:
 def from_pipe(prompt: str) -> str:
     return input().removeprefix("\ufeff").removesuffix("\r")
 
-# %% ../../nbs/cli/keyboard.ipynb #881f3ee9
+# %% ../../nbs/cli/keyboard.ipynb #16911d21
 def history_file() -> Path:
     return state_folder() / "chat-history"
 
@@ -73,4 +73,4 @@ def from_keyboard(history: Path | None, **terminal: Any) -> Ask:
 
     (keys := KeyBindings()).add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     terminal = terminal or {"output": create_output(sys.stderr if sys.stderr.isatty() else sys.stdout)}
-    return PromptSession[str](history=history and OwnHistory(history), key_bindings=keys, **terminal).prompt
+    return PromptSession[str](history=OwnHistory(history) if history else None, key_bindings=keys, **terminal).prompt

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Typed', 'System', 'Images', 'Videos', 'Stdin', 'GivenPrompt']
 
-# %% ../../nbs/cli/prompt.ipynb #a9b5290b
+# %% ../../nbs/cli/prompt.ipynb #3271708e
 import fcntl
 import os
 import select
@@ -12,7 +12,7 @@ import termios
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -48,7 +48,7 @@ def _read() -> str:
         raise RequestError(f"Standard input is longer than the limit of {MAX_PROMPT_CHARACTERS:,} characters.")
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
 
-# %% ../../nbs/cli/prompt.ipynb #98d845bd
+# %% ../../nbs/cli/prompt.ipynb #25e34247
 class GivenPrompt:
     """The prompt that a command's arguments and its standard input stand for. `files` are its other inputs."""
 
@@ -62,7 +62,7 @@ class GivenPrompt:
         *files: Path | None,
         system: System = None,
     ) -> None:
-        self.system = [] if system is None else [{"role": "system", "content": system}]
+        self.system: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
         kinds = ("image", images), ("video", videos)
         self.media = [{"type": kind, kind: path} for kind, paths in kinds for path in paths or ()]
         if ids is not None and (text is not None or self.media or stdin or self.system):

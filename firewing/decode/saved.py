@@ -17,26 +17,26 @@ from .prefixes import Conversation, Found, Opening, only_rows
 from .shelves import Shelf, numbered
 from ..models.state import State
 
-# %% ../../nbs/decode/saved.ipynb #551be40e
+# %% ../../nbs/decode/saved.ipynb #9ebb184b
 BYTES_A_TOKEN, WORTH_READING, DRAFTER_LAG = 250_000, 64, 2 * MAX_ROWS
 
 
-def deserves(mark_bytes: int, tokens: int) -> bool:
+def deserves(mark_bytes: int, tokens: int, after_answer: bool = False) -> bool:
     """Whether a mark is worth writing, so many tokens after the last one that was."""
-    return tokens * BYTES_A_TOKEN >= mark_bytes
+    return tokens * BYTES_A_TOKEN >= mark_bytes * (4 if after_answer else 1)
 
 
 def _marked(shelves: Sequence[Shelf]) -> set[int]:
     """The positions at which every state has a mark."""
     return set.intersection(*(set(shelf.marks) for shelf in shelves))
 
-# %% ../../nbs/decode/saved.ipynb #8312ad72
+# %% ../../nbs/decode/saved.ipynb #0c15b7d5
 def _save(folder: PrefixFolder, shelves: list[Shelf], talk: Conversation, end: int, closing: bool) -> None:
     marks = [] if talk.anywhere else talk.places[end].marks
     size = sum(array.nbytes for mark in marks for array in mark.arrays())
     since = end - max((n for n in _marked(shelves) if n < end), default=0)
     parcels = []
-    if closing or deserves(size, since):
+    if closing or deserves(size, since, end > talk.opening.settled):
         parcels = [
             parcel for shelf, state in zip(shelves, talk.states, strict=True) for parcel in shelf.new_rows(state)
         ]

@@ -3,13 +3,13 @@
 # %% auto #0
 __all__ = ['NAME', 'STRETCH', 'numbered', 'hashes_at', 'Stretch', 'Parcel', 'Listing', 'Shelf']
 
-# %% ../../nbs/decode/shelves.ipynb #573601cc
+# %% ../../nbs/decode/shelves.ipynb #dd18d9af
 import copy
 import hashlib
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import chain, pairwise, starmap
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -61,7 +61,7 @@ def _agreement(folder: PrefixFolder, name: str, tokens: np.ndarray) -> int:
         own = np.array(reader.header["tokens"][: len(tokens)])
     return int(np.append(own != tokens[: len(own)], True).argmax())
 
-# %% ../../nbs/decode/shelves.ipynb #cfb4f4b8
+# %% ../../nbs/decode/shelves.ipynb #c72c5f83
 def _span(rows: PositionRows, start: int, end: int) -> range:
     return range(max(0, start) // rows.stride, max(0, end) // rows.stride)
 
@@ -94,8 +94,7 @@ class Parcel(NamedTuple):
         return sum(parts) + SUM_BYTES * len(parts)
 
     def write(self, folder: PrefixFolder) -> None:
-        parts = (*self.spans, *self.arrays)
-        arrays = (np.array(it, copy=False) if isinstance(it, mx.array) else _values(*it) for it in parts)
+        arrays = chain(starmap(_values, self.spans), (np.array(array, copy=False) for array in self.arrays))
         with folder.new_file(self.name) as file:
             write_parts(file, self.name, self.opening, arrays)
 

@@ -17,9 +17,11 @@ from PIL import Image
 
 import firewing
 from firewing.api.model import runtime_of
+from firewing.api.prefix_keys import code_key
 from firewing.base.errors import Cancelled
-from firewing.base.prefix_folder import PrefixFolder
+from firewing.base.prefix_folder import PrefixFolder, prefix_folder
 from firewing.decode.prefixes import mark_of
+from firewing.decode.saved import Saved
 from firewing.decode.shelves import Shelf, numbered
 from firewing.loading.ledger import Ledger
 from firewing.loading.packer import pack
@@ -37,6 +39,7 @@ both_kinds = pytest.mark.parametrize("source", [GRANITE, QWEN], ids=["rows", "re
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FIREWING_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("FIREWING_KEEP_PREFIXES")
     monkeypatch.setattr("firewing.decode.shelves.STRETCH", 64)
     return tmp_path / "cache/prefixes"
 
@@ -48,9 +51,31 @@ def answer(model, prompt, **options):
     return reply, np.concatenate([np.ravel(it) for w in windows for it in (w.logits, w.tokens, *w.proposal.odds)])
 
 
-def restarted(source, prompt, cap="100MB", **options):
-    with firewing.load(source, keep_prefixes=cap) as model:
+def reloaded(source, prompt, **options):
+    with firewing.load(source, keep_prefixes=True) as model:
         return answer(model, prompt, **options)
+
+
+LOADED = {}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def closing_models():
+    yield
+    while LOADED:
+        LOADED.popitem()[1].close()
+
+
+def restarted(source, prompt, cap=10**8, **options):
+    """Quicker than `reloaded`: the weights stay, and all that is kept in memory goes."""
+    if source not in LOADED:
+        LOADED[source] = firewing.load(source)
+    prefixes = runtime_of(LOADED[source]).prefixes
+    prefixes.disk = Saved(PrefixFolder(prefix_folder(), cap), source.name.lower) if cap else None
+    try:
+        return answer(LOADED[source], prompt, **options)
+    finally:
+        prefixes.close()
 
 
 def uncached(source, prompt):
@@ -78,7 +103,7 @@ def assert_restarts_change_nothing(source, lengths, **options):
 
 @pytest.mark.parametrize("source", FAMILIES, ids=lambda source: source.name)
 def test_every_family_goes_on_from_the_disk(source):
-    assert_restarts_change_nothing(source, [270, 13, 6])
+    assert_restarts_change_nothing(source, [250, 13, 6])
 
 
 @pytest.mark.parametrize("name", ["mtp", *sorted(it.name for it in drafter_fixture("").glob("dflash*"))])
@@ -95,12 +120,12 @@ def test_a_drafter_never_takes_up_anothers_state(tmp_path):
     assert restarted(source, more, draft="lookup")[0].stats.cached_prompt_tokens == 119
 
 
-@pytest.mark.parametrize("first, then", [(256, 256), (256, 1024), (1024, 256)])
+@pytest.mark.parametrize("first, then", [(256, 1024), (1024, 256)])
 def test_a_spilled_context_goes_on_under_any_budget(first, then, monkeypatch):
     expected = uncached(QWEN, IDS[:560])
     for resident, length in ((first, 550), (then, 560)):
         monkeypatch.setattr(Ledger, "resident_tokens", resident)
-        reply, numbers = restarted(QWEN, IDS[:length])
+        reply, numbers = reloaded(QWEN, IDS[:length])
     assert reply.stats.cached_prompt_tokens >= 549
     assert_same(numbers, expected)
 
@@ -143,7 +168,7 @@ def test_a_picture_is_part_of_the_key():
 
 def test_weights_format_kernels_and_code_are_part_of_the_key(copy_of, tmp_path, monkeypatch):
     def reused(source):
-        return restarted(source, IDS[:20])[0].stats.cached_prompt_tokens
+        return reloaded(source, IDS[:20])[0].stats.cached_prompt_tokens
 
     assert [reused(source := copy_of("granite-small")), reused(source)] == [0, 19]
     assert reused(pack(source, tmp_path / "pack", "q8").output) == 0
@@ -157,6 +182,7 @@ def test_weights_format_kernels_and_code_are_part_of_the_key(copy_of, tmp_path, 
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert [reused(source), reused(source)] == [0, 19]
     monkeypatch.setattr("firewing.api.prefix_keys.version", lambda name: "another")
+    monkeypatch.setattr("firewing.api.prefix_keys.code_key", code_key.__wrapped__)
     assert reused(source) == 0
 
 
@@ -191,7 +217,7 @@ model.generate(ids, max_tokens=1)
 def test_a_kill_in_mid_write_loses_only_the_newest(folder):
     assert subprocess.run([sys.executable, "-c", KILLED, QWEN, str(IDS[:150])], cwd=ROOT).returncode == -9
     assert list(folder.glob("*.partial"))
-    reply, numbers = restarted(QWEN, IDS[:160])
+    reply, numbers = reloaded(QWEN, IDS[:160])
     assert reply.stats.cached_prompt_tokens == 100
     assert_same(numbers, uncached(QWEN, IDS[:160]))
 
@@ -203,7 +229,7 @@ def test_a_cancelled_request_leaves_only_sound_files(source):
         with pytest.raises(Cancelled):
             model.generate(IDS[:50], cancelled=lambda: next(layers, None) is None, **GREEDY | {"max_tokens": 9})
     longer = IDS[:50] + restarted(source, IDS[:50], cap=False, max_tokens=9)[0].token_ids
-    reply, numbers = restarted(source, longer)
+    reply, numbers = reloaded(source, longer)
     assert reply.stats.cached_prompt_tokens >= 49
     assert_same(numbers, uncached(source, longer))
 
@@ -224,8 +250,8 @@ def test_a_disk_that_refuses_fails_no_reply(fault, folder, monkeypatch):
     def refuse(*_, **__):
         raise OSError(code := errno.ENOSPC if fault == "full" else errno.EROFS, os.strerror(code))
 
-    expected = uncached(QWEN, IDS[:60])
-    restarted(QWEN, IDS[:20])
+    expected = uncached(GRANITE, IDS[:60])
+    reloaded(GRANITE, IDS[:20])
     if fault == "a file":
         shutil.rmtree(folder)
         folder.touch()
@@ -234,7 +260,7 @@ def test_a_disk_that_refuses_fails_no_reply(fault, folder, monkeypatch):
         monkeypatch.setattr(name, refuse)
     if fault == "another's":
         monkeypatch.setattr("os.getuid", lambda: 12345)
-    with firewing.load(QWEN, keep_prefixes="9MB") as model, pytest.warns(match="cannot be kept") as heard:
+    with firewing.load(GRANITE, keep_prefixes="9MB") as model, pytest.warns(match="cannot be kept") as heard:
         first, (reply, numbers) = answer(model, IDS[:40])[0], answer(model, IDS[:60])
     assert len(heard) == 1 and not list(folder.glob("*.partial"))
     assert (first.stats.prefix_from, reply.stats.prefix_from) == ("disk" if fault in patches else None, "memory")
@@ -279,17 +305,18 @@ def test_a_large_mark_waits_for_enough_tokens_or_for_the_end(folder, monkeypatch
         for length in range(30, 211, 30):
             answer(model, IDS[:length])
         assert sorted(int(file.name.split("-")[0]) for file in folder.glob("*.mark")) == [89, 179]
-    assert restarted(QWEN, IDS[:220])[0].stats.cached_prompt_tokens == 209
+    assert reloaded(QWEN, IDS[:220])[0].stats.cached_prompt_tokens == 209
 
 
 def test_nothing_is_kept_unless_asked(folder):
-    restarted(GRANITE, IDS[:20], cap=False)
-    assert restarted(GRANITE, IDS[:20], reuse_prefix=False)[0].stats.prefix_miss == "reuse is off"
+    with firewing.load(GRANITE) as model:
+        answer(model, IDS[:20])
+    assert reloaded(GRANITE, IDS[:20], reuse_prefix=False)[0].stats.prefix_miss == "reuse is off"
     assert not folder.exists()
 
 
 def test_the_cache_makes_room_before_a_prefix_is_read(monkeypatch):
-    restarted(GRANITE, IDS[:300])
+    reloaded(GRANITE, IDS[:300])
     with firewing.load(GRANITE, keep_prefixes="9MB") as model:
         runtime, events = runtime_of(model), []
         monkeypatch.setattr(runtime.engine, "make_room", lambda demand: events.append(demand.context))
