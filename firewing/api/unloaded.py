@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Checked', 'describe_context', 'UnloadedModel']
 
-# %% ../../nbs/api/unloaded.ipynb #1881aa26
+# %% ../../nbs/api/unloaded.ipynb #558b0fb3
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,11 +14,12 @@ from .drafters import DraftSource, draft_sources
 from .laboratory.controls import Controls
 from .options import Options, default_options
 from .turns import Room, Turn, Turns
-from ..base.errors import RequestError
+from ..base.errors import CheckpointError, RequestError
 from ..base.host import Progress, no_progress
 from ..chat.prompts import Pictured, Prompt, Prompter, is_conversation
 from ..chat.splitter import Shape
 from ..chat.tools import checked_choice, checked_format, checked_tools
+from ..checkpoint.catalog import Catalog
 from ..checkpoint.sources import Source
 from ..diffusion.settings import Settings
 from ..loading.blueprint import locate_model, read_blueprint
@@ -26,7 +27,7 @@ from ..loading.media import MediaInput, StreamedTower
 from ..loading.norms import chosen_norms
 from ..loading.prompts import check_pair
 
-# %% ../../nbs/api/unloaded.ipynb #67755555
+# %% ../../nbs/api/unloaded.ipynb #d244215b
 class Checked(NamedTuple):
     """A request to a model that writes token by token."""
 
@@ -42,10 +43,19 @@ def _is_thinking(prompter: Prompter, ids: list[int]) -> bool | None:
     return prompter.tokenizer.decode(ids[-16:], True).rstrip().endswith("<think>") if prompter.tokenizer else None
 
 
+def _defaults(catalog: Catalog, prompter: Prompter) -> Options:
+    defaults = default_options(catalog.folder, catalog.config)
+    try:
+        defaults = defaults.with_changes({} if catalog.metadata is None else catalog.config["sampling"])
+    except RequestError as cause:
+        raise CheckpointError(f"{catalog.folder} recommends a setting that is impossible: {cause}") from cause
+    return replace(defaults, stop_ids=defaults.stop_ids | prompter.stop_ids)
+
+
 def describe_context(prompt: int, answer: int) -> str:
     return f"a prompt of {prompt:,} tokens" + (f" with up to {answer:,} more" if answer > 1 else "")
 
-# %% ../../nbs/api/unloaded.ipynb #2728c59b
+# %% ../../nbs/api/unloaded.ipynb #174569aa
 class UnloadedModel:
     """A checkpoint that has been found and checked, but not read."""
 
@@ -60,7 +70,7 @@ class UnloadedModel:
             check_pair(self.blueprint, self.exact)
         self.prompter = Prompter(self.folder, self.blueprint.network.vocab_size)
         self.turns = Turns(self.prompter)
-        self.defaults = default_options(self.folder, self.blueprint.catalog.config, self.prompter.tokenizer)
+        self.defaults = _defaults(self.blueprint.catalog, self.prompter)
         self.diffusion: Settings | None = None
         if canvas := self.blueprint.network.canvas_length:
             self.diffusion = default_settings(self.folder, canvas)

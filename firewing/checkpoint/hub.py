@@ -2,22 +2,25 @@
 
 # %% auto #0
 __all__ = ['SIDE_FILES', 'ConfigCheck', 'cache_folder', 'is_wanted', 'missing_side_files', 'PublishedFile', 'has_published_hash',
-           'Listing', 'download', 'download_side_files']
+           'Listing', 'fetch_all', 'download_wanted', 'Unreachable', 'listing_of', 'published_config', 'download',
+           'download_side_files']
 
-# %% ../../nbs/checkpoint/hub.ipynb #dc4a0e9d
+# %% ../../nbs/checkpoint/hub.ipynb #1f708bb9
 import errno
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from ..base.errors import CheckpointError, FirewingError
+from ..base.errors import CheckpointError, FirewingError, quoted
 from ..base.files import atomic_file, read_object
-from ..base.host import Progress, no_progress, require_disk
+from ..base.host import Progress, require_disk
+from .transfer import chunks_of, reporting_bar, resumed, unfinished
 
 # %% ../../nbs/checkpoint/hub.ipynb #7641163e
 def cache_folder(repository: str) -> Path:
@@ -49,21 +52,6 @@ def missing_side_files(snapshot: Path) -> list[str]:
         names.remove("chat_template.jinja")
     return sorted(names)
 
-# %% ../../nbs/checkpoint/hub.ipynb #370c3498
-def _reporting_bar(progress: Progress, done: int, total: int) -> Any:
-    from tqdm import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, initial: int = 0, **options: Any) -> None:
-            super().__init__(disable=True)
-            self.received = initial
-
-        def update(self, n: float | None = 1) -> None:
-            self.received += int(n or 0)
-            progress("Downloading", done + self.received, total)
-
-    return Bar
-
 # %% ../../nbs/checkpoint/hub.ipynb #184ad151
 class PublishedFile(NamedTuple):
     size: int
@@ -87,50 +75,101 @@ def has_published_hash(path: Path, published: PublishedFile) -> bool:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, lambda: start).hexdigest() == published.digest
 
-# %% ../../nbs/checkpoint/hub.ipynb #864a2110
+# %% ../../nbs/checkpoint/hub.ipynb #6138abe3
 class Listing:
-    """The wanted files of a repository at one commit."""
+    """The files of a repository at one commit. `files` are those that are wanted."""
 
     def __init__(self, hub: Any, repository: str, revision: str) -> None:
         info = hub.model_info(repository, revision=revision, files_metadata=True)
-        files = {file.rfilename: file for file in info.siblings or [] if is_wanted(file.rfilename)}
-        if "config.json" not in files or not any(name.endswith(".safetensors") for name in files):
-            raise CheckpointError(f"{repository} has no config.json with safetensors weights.")
         if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):
             raise CheckpointError(f"The Hub names no commit for {revision} of {repository}.")
-        self.hub, self.repository, self.commit, self.cached = hub, repository, info.sha, cache_folder(repository)
-        self.snapshot = self.cached / "snapshots" / self.commit
-        self.files = {name: _published(hub, repository, self.commit, file) for name, file in files.items()}
+        self.hub, self.repository, self.revision, self.commit = hub, repository, revision, info.sha
+        self.cached, self.listed = cache_folder(repository), {file.rfilename: file for file in info.siblings or []}
+        self.snapshot, self.files = self.cached / "snapshots" / self.commit, dict[str, PublishedFile]()
+        self.checkpoint = [name for name in self.listed if is_wanted(name)]
+        self.has_checkpoint = "config.json" in self.listed and any(n.endswith(".safetensors") for n in self.checkpoint)
 
-    def fetch(self, name: str, cache: Path, bar: Any) -> Path:
-        path = Path(
-            self.hub.hf_hub_download(self.repository, name, revision=self.commit, cache_dir=cache, tqdm_class=bar)
-        )
+    def want(self, names: list[str]) -> None:
+        if absent := [name for name in names if name not in self.listed]:
+            raise CheckpointError(f"{self.repository} lacks {quoted(absent[0])}. Its upload may be unfinished.")
+        self.files = {name: _published(self.hub, self.repository, self.commit, self.listed[name]) for name in names}
+
+    def chunks(self, name: str, start: int = 0) -> Generator[bytes, None, None]:
+        url = self.hub.hf_hub_url(self.repository, name, revision=self.commit)
+        return chunks_of(self.hub, url, start, self.files[name].size)
+
+    def require_hash(self, name: str, path: Path, *copies: Path) -> None:
         if not has_published_hash(path, self.files[name]):
-            for copy in (path.resolve(), path.parents[2] / "blobs" / self.files[name].digest, path):
+            for copy in (*copies, path):
                 copy.unlink(missing_ok=True)
             raise CheckpointError(
                 f"{name} of {self.repository} does not have the hash that the Hub gives for it, and has been removed. "
                 "Run the command again to download it again."
             )
+
+    def fetch(self, name: str, cache: Path, report: Callable[[int], None] = lambda received: None) -> Path:
+        """A file by the Hub's client, or from the cache."""
+        options = dict(revision=self.commit, cache_dir=cache, tqdm_class=reporting_bar(report))
+        path = Path(self.hub.hf_hub_download(self.repository, name, **options))
+        self.require_hash(name, path, path.resolve(), cache / self.cached.name / "blobs" / self.files[name].digest)
         return path
 
-    def require_room(self) -> None:
-        places = {name: (self.snapshot / name, self.cached / "blobs" / it.digest) for name, it in self.files.items()}
-        size = sum(it.size for name, it in self.files.items() if not any(place.exists() for place in places[name]))
-        remedy = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk."
-        require_disk(self.cached.parent, size, self.repository, remedy)
+    def blob(self, name: str) -> Path:
+        return self.cached / "blobs" / self.files[name].digest
 
-    def fetch_all(self, names: list[str], progress: Progress) -> None:
-        done, total = 0, sum(self.files[name].size for name in names)
-        for name in sorted(names, key=lambda name: (name == "config.json", name.endswith(".safetensors"), name)):
-            self.fetch(name, self.cached.parent, _reporting_bar(progress, done, total))
-            progress("Downloading", done := done + self.files[name].size, total)
-        for name in SIDE_FILES - self.files.keys():
-            (mark := _absence_mark(self.snapshot, name)).parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
+    def missing_bytes(self, name: str) -> int:
+        if (self.snapshot / name).exists() or self.blob(name).exists():
+            return 0
+        begun = unfinished(self.blob(name))
+        return max(0, self.files[name].size - (begun.stat().st_size if begun.exists() else 0))
 
-# %% ../../nbs/checkpoint/hub.ipynb #a036eadb
+# %% ../../nbs/checkpoint/hub.ipynb #206e3a09
+def _fetch_weights(listing: Listing, name: str, report: Callable[[int], None]) -> None:
+    blob, place = listing.blob(name), listing.snapshot / name
+    with resumed(blob, listing.files[name].size, partial(listing.chunks, name), report) as received:
+        listing.require_hash(name, received)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        place.unlink(missing_ok=True)
+        try:
+            place.symlink_to(os.path.relpath(blob, place.parent))
+        except OSError:
+            blob = place
+        os.replace(received, blob)
+
+
+def fetch_all(listing: Listing, progress: Progress) -> None:
+    """Fetch the wanted files into the cache, or check those that are there."""
+    done, total = 0, sum(file.size for file in listing.files.values())
+
+    def report(received: int) -> None:
+        progress("Downloading", done + received, total)
+
+    for name in sorted(listing.files, key=lambda name: (name == "config.json", name.endswith(".safetensors"), name)):
+        is_new = not (listing.snapshot / name).exists() and not listing.blob(name).exists()
+        if is_new and not name.endswith((".json", ".jinja")) and listing.hub.constants.HF_HUB_DISABLE_XET:
+            _fetch_weights(listing, name, report)
+        else:
+            listing.fetch(name, listing.cached.parent, report)
+        progress("Downloading", done := done + listing.files[name].size, total)
+    for name in SIDE_FILES - listing.listed.keys():
+        (mark := _absence_mark(listing.snapshot, name)).parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+
+def download_wanted(listing: Listing, progress: Progress) -> None:
+    remedy = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk."
+    require_disk(listing.cached.parent, sum(map(listing.missing_bytes, listing.files)), listing.repository, remedy)
+    if listing.revision != listing.commit:
+        (ref := listing.cached / "refs" / listing.revision).parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(ref) as file:
+            file.write(listing.commit.encode())
+    fetch_all(listing, progress)
+
+# %% ../../nbs/checkpoint/hub.ipynb #8f7b4049
+class Unreachable(CheckpointError):
+    """The Hub could not be asked, or would not answer."""
+
+
 def _explained(cause: BaseException, repository: str, revision: str) -> str:
     from huggingface_hub import errors
 
@@ -153,7 +192,7 @@ def _explained(cause: BaseException, repository: str, revision: str) -> str:
 
 
 @contextmanager
-def _listing(repository: str, revision: str) -> Iterator[Listing]:
+def listing_of(repository: str, revision: str) -> Iterator[Listing]:
     os.environ.setdefault("HF_HUB_DISABLE_XET", "1")
     import huggingface_hub as hub
 
@@ -163,35 +202,35 @@ def _listing(repository: str, revision: str) -> Iterator[Listing]:
         raise
     except Exception as cause:
         why = _explained(cause, repository, revision)
-        raise CheckpointError(
-            f"{repository} is not a folder, and could not be downloaded from the Hub: {why}"
-        ) from cause
+        raise Unreachable(f"{repository} is not a folder, and could not be downloaded from the Hub: {why}") from cause
 
-# %% ../../nbs/checkpoint/hub.ipynb #4333294a
+# %% ../../nbs/checkpoint/hub.ipynb #0d312290
 ConfigCheck = Callable[[dict[str, Any]], object]
 
 
-def download(repository: str, revision: str, progress: Progress, check: ConfigCheck | None = None) -> Path:
-    """Fetch what is missing of a revision, unless `check` refuses its config, and return its snapshot folder."""
-    with _listing(repository, revision) as listing:
+def published_config(listing: Listing) -> dict[str, Any]:
+    """Want a repository's safetensors checkpoint, and read its config."""
+    listing.want(listing.checkpoint)
+    with TemporaryDirectory() as scratch:
+        return read_object(listing.fetch("config.json", Path(scratch)), CheckpointError)
+
+
+def download(listing: Listing, progress: Progress, check: ConfigCheck | None = None) -> Path:
+    """Fetch what is missing of a checkpoint, unless `check` refuses its config, and return its snapshot folder."""
+    config = published_config(listing)
+    try:
         if check:
-            with TemporaryDirectory() as scratch:
-                path = listing.fetch("config.json", Path(scratch), _reporting_bar(no_progress, 0, 0))
-                try:
-                    check(read_object(path, CheckpointError))
-                except CheckpointError as cause:
-                    raise CheckpointError(f"{repository} was not downloaded. {cause}") from cause
-        listing.require_room()
-        if revision != listing.commit:
-            (ref := listing.cached / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
-            with atomic_file(ref) as file:
-                file.write(listing.commit.encode())
-        listing.fetch_all(list(listing.files), progress)
+            check(config)
+    except CheckpointError as cause:
+        raise CheckpointError(f"{listing.repository} was not downloaded. {cause}") from cause
+    download_wanted(listing, progress)
     return listing.snapshot
 
 
 def download_side_files(repository: str, snapshot: Path, progress: Progress) -> None:
     """Fetch the small files that a snapshot lacks."""
-    with _listing(repository, snapshot.name) as listing:
-        names = [name for name in listing.files if not name.endswith(".safetensors") and not (snapshot / name).exists()]
-        listing.fetch_all(names, progress)
+    with listing_of(repository, snapshot.name) as listing:
+        listing.want(
+            [it for it in listing.checkpoint if not it.endswith(".safetensors") and not (snapshot / it).exists()]
+        )
+        fetch_all(listing, progress)

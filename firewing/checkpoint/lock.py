@@ -4,7 +4,7 @@
 __all__ = ['VERSION', 'MAX_FILES', 'LockedFile', 'Lock', 'lock_contents', 'is_sealed', 'parse_lock', 'read_lock', 'write_lock',
            'list_files', 'Identity', 'identity', 'Hashed', 'hash_files', 'hub_origin', 'lock_of', 'make_lock']
 
-# %% ../../nbs/checkpoint/lock.ipynb #89cb6e19
+# %% ../../nbs/checkpoint/lock.ipynb #63c57e31
 import hashlib
 import json
 import os
@@ -20,6 +20,8 @@ from msgspec import Meta, Struct
 from ..base.errors import CheckpointError, quoted
 from ..base.files import Count, as_shape, read_object, write_json
 from ..base.host import Progress, core_count, no_progress
+from .gguf import home_of, is_gguf, parts_of
+from .releases import label_of
 
 # %% ../../nbs/checkpoint/lock.ipynb #7079d2cb
 VERSION = 1
@@ -91,12 +93,14 @@ def read_lock(path: Path) -> Lock:
 def write_lock(lock: Lock, path: Path) -> None:
     write_json(path, lock.to_json())
 
-# %% ../../nbs/checkpoint/lock.ipynb #c7887df6
+# %% ../../nbs/checkpoint/lock.ipynb #feaf732a
 MAX_FILES = 10_000
 
 
 def list_files(folder: Path) -> list[str]:
-    """The files of a checkpoint, as paths within its folder."""
+    """The files of a checkpoint, as paths within its folder. A GGUF model has its parts, and not their neighbours."""
+    if is_gguf(folder):
+        return [part.name for part in parts_of(folder)]
     names: list[str] = []
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
@@ -138,9 +142,10 @@ def _hash_file(path: Path, done: dict[Path, int], stop: Event) -> Hashed | str:
     except OSError as cause:
         return f"cannot be read: {cause.strerror}"
 
-# %% ../../nbs/checkpoint/lock.ipynb #6d25430a
+# %% ../../nbs/checkpoint/lock.ipynb #187e4c5f
 def hash_files(folder: Path, names: Collection[str], progress: Progress = no_progress) -> dict[str, Hashed | str]:
     """Each file's hash, or the rest of a sentence that says why it has none."""
+    folder = home_of(folder)
     done, stop = {folder / name: 0 for name in names}, Event()
     total = sum(os.path.getsize(path) for path in done if os.path.isfile(path))
     with ThreadPoolExecutor(min(4, core_count())) as pool:
@@ -153,12 +158,13 @@ def hash_files(folder: Path, names: Collection[str], progress: Progress = no_pro
     progress("Hashing", total, total)
     return {name: job.result() for name, job in jobs.items()}
 
-# %% ../../nbs/checkpoint/lock.ipynb #dc8147b7
+# %% ../../nbs/checkpoint/lock.ipynb #24038d43
 def hub_origin(folder: Path) -> tuple[str | None, str | None]:
-    """The Hub id and revision of a folder in the Hub's cache."""
-    folder = folder.absolute()
-    if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
-        return folder.parents[1].name.removeprefix("models--").replace("--", "/"), folder.name
+    """The Hub id and revision of a model in the Hub's cache."""
+    folder, label = folder.absolute(), f":{label_of(folder.name)}" if is_gguf(folder) else ""
+    for snapshot in folder.parents[:3] if label else [folder]:
+        if snapshot.parent.name == "snapshots" and snapshot.parents[1].name.startswith("models--"):
+            return snapshot.parents[1].name.removeprefix("models--").replace("--", "/") + label, snapshot.name
     return None, None
 
 

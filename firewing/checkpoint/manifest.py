@@ -2,11 +2,13 @@
 
 # %% auto #0
 __all__ = ['VERSION', 'MANIFEST_FILE', 'JOURNAL_FILE', 'SOURCE_LOCK_FILE', 'Entry', 'checksum', 'file_checksum', 'damaged',
-           'Manifest', 'record_name', 'records_of', 'write_manifest', 'read_manifest', 'is_pack', 'open_pack']
+           'Manifest', 'record_name', 'records_of', 'write_manifest', 'read_manifest', 'is_pack', 'open_pack',
+           'remember_pack', 'remembered_packs']
 
-# %% ../../nbs/checkpoint/manifest.ipynb #10054ace
+# %% ../../nbs/checkpoint/manifest.ipynb #0fc8af89
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +18,7 @@ from msgspec import Meta, Struct
 
 from ..base.errors import CheckpointError, quoted
 from ..base.files import Count, as_shape, atomic_file, read_object
+from ..base.host import state_folder
 from .headers import DTYPE_BYTES
 
 # %% ../../nbs/checkpoint/manifest.ipynb #0aa7630a
@@ -174,3 +177,14 @@ def open_pack(folder: Path) -> Manifest:
     except OSError as cause:
         raise CheckpointError(f"Cannot read {cause.filename or folder}: {cause.strerror}.") from cause
     return manifest
+
+# %% ../../nbs/checkpoint/manifest.ipynb #20796669
+def remember_pack(folder: Path) -> None:
+    with suppress(OSError):
+        (links := state_folder() / "packs").mkdir(parents=True, exist_ok=True)
+        (links / f"{checksum(bytes(folder.resolve())):016x}").symlink_to(folder.resolve())
+
+
+def remembered_packs() -> list[Path]:
+    """The packs that were made on this machine, and are still where they were put."""
+    return sorted(link.resolve() for link in state_folder().glob("packs/*") if is_pack(link))

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['VERSION', 'Verified', 'recall', 'Fault', 'check_identity', 'lock_folder', 'verify_folder']
 
-# %% ../../nbs/checkpoint/verification.ipynb #8f03fe71
+# %% ../../nbs/checkpoint/verification.ipynb #5e67e959
 import hashlib
 import os
 import re
@@ -17,6 +17,7 @@ from typing import NamedTuple
 from ..base.errors import CheckpointError
 from ..base.files import read_object, write_json
 from ..base.host import Progress, no_progress, state_folder
+from .gguf import home_of, is_gguf
 from firewing.checkpoint.lock import (
     Hashed,
     Lock,
@@ -31,7 +32,7 @@ from firewing.checkpoint.lock import (
     write_lock,
 )
 
-# %% ../../nbs/checkpoint/verification.ipynb #f5ad69ed
+# %% ../../nbs/checkpoint/verification.ipynb #6ec8ee5d
 VERSION = 1
 
 
@@ -43,7 +44,8 @@ class Verified:
 
 
 def _state_file(folder: Path) -> Path:
-    return state_folder() / "verified" / f"{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]}.json"
+    place = folder.parent.resolve() / folder.name if is_gguf(folder) else folder.resolve()
+    return state_folder() / "verified" / f"{hashlib.sha256(os.fsencode(place)).hexdigest()[:32]}.json"
 
 
 def _remember(folder: Path, verified: Verified) -> None:
@@ -61,7 +63,7 @@ def recall(folder: Path) -> Verified | None:
             return Verified(parse_lock(state.get("lock"), path), str(state.get("lock_file")), state["identities"])
     raise CheckpointError(f"{path}, which records that {folder} was verified, is damaged. Delete it and verify again.")
 
-# %% ../../nbs/checkpoint/verification.ipynb #726b1bca
+# %% ../../nbs/checkpoint/verification.ipynb #14bedd9b
 _LOADED = (
     r"[^.].*\.(safetensors|jinja|index\.json)|(\w+_)?config\.json|(tokenizer|chat_template|special_tokens_map)\.json"
 )
@@ -76,16 +78,16 @@ class Fault(NamedTuple):
 
 
 def _additions(folder: Path, lock: Lock) -> list[Fault]:
-    added = sorted(name for name in os.listdir(folder) if name not in lock.files and re.fullmatch(_LOADED, name))
-    return [Fault(name, "is not in the lock") for name in added]
+    loaded = list_files(folder) if is_gguf(folder) else [it for it in os.listdir(folder) if re.fullmatch(_LOADED, it)]
+    return [Fault(name, "is not in the lock") for name in sorted(loaded) if name not in lock.files]
 
-# %% ../../nbs/checkpoint/verification.ipynb #f2c78f22
+# %% ../../nbs/checkpoint/verification.ipynb #f7ad3894
 def _drift(folder: Path, name: str, remembered: list[int] | None) -> Fault | None:
-    if not os.path.exists(folder / name):
+    if not os.path.exists(file := home_of(folder) / name):
         return Fault(name, "is missing")
     if not remembered:
         return Fault(name, "failed its last verification")
-    return None if list(identity(folder / name)) == remembered else Fault(name, "has been changed or replaced")
+    return None if list(identity(file)) == remembered else Fault(name, "has been changed or replaced")
 
 
 def check_identity(folder: Path) -> Lock | None:
@@ -115,13 +117,16 @@ def _against_hub(path: Path, result: Hashed | str) -> Hashed | str:
         return f"does not have the SHA-256 that the Hub gave it. Delete {path.resolve()} and download it again"
     return result
 
-# %% ../../nbs/checkpoint/verification.ipynb #d8cb3575
+# %% ../../nbs/checkpoint/verification.ipynb #8a7120c0
 def _names_to_lock(folder: Path, output: Path) -> list[str]:
     if os.path.isdir(output) or not os.path.isdir(output.parent) or not os.access(output.parent, os.W_OK):
         raise CheckpointError(f"Cannot write {output}. Name a file in a folder that exists and can be written to.")
-    names = list_files(folder)
-    others = [name for name in names if (folder / name).resolve() != output.resolve()]
-    if others != names or (output.parent.samefile(folder) and re.fullmatch(_LOADED, output.name)):
+    names, home = list_files(folder), home_of(folder)
+    others = [name for name in names if (home / name).resolve() != output.resolve()]
+    is_models = output.suffix.lower() == ".gguf" or (
+        output.parent.samefile(home) and re.fullmatch(_LOADED, output.name)
+    )
+    if others != names or is_models:
         try:
             lock_contents(read_object(output, CheckpointError), output)
         except CheckpointError:
@@ -132,7 +137,7 @@ def _names_to_lock(folder: Path, output: Path) -> list[str]:
 def lock_folder(folder: Path, output: Path, revision: str | None = None, progress: Progress = no_progress) -> Lock:
     """Write a folder's lock to `output`, and remember the folder as verified."""
     hashes = hash_files(folder, _names_to_lock(folder, output), progress)
-    lock = lock_of(folder, {name: _against_hub(folder / name, result) for name, result in hashes.items()})
+    lock = lock_of(folder, {name: _against_hub(home_of(folder) / name, result) for name, result in hashes.items()})
     write_lock(lock := replace(lock, revision=revision or lock.revision), output)
     _remember(folder, Verified(lock, str(output.absolute()), _identities(hashes)))
     return lock

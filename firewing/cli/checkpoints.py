@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['LockedModel', 'FORMAT_HELP', 'census_table', 'census', 'lock_summary', 'lock_line', 'lock', 'verify', 'twin', 'pack']
 
-# %% ../../nbs/cli/checkpoints.ipynb #8dc48762
+# %% ../../nbs/cli/checkpoints.ipynb #7a498f10
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +21,7 @@ from ..checkpoint.sources import is_absent_target, locate
 from ..checkpoint.verification import lock_folder, verify_folder
 from .terminal import Json, Memory, Norms, budget_of, harmless, print_json, print_result, progress_bar
 from ..loading.census import Census, take_census
+from ..loading.gguf import translated
 from ..loading.packed import open_layout
 from ..loading.target import FOUR_BITS, config_named, target_catalog
 from ..loading.twins import twin_config, twin_like, write_twin
@@ -38,14 +39,14 @@ def census_table(found: Census) -> str:
     lines += ["", f"One token uses {format_size(sum(found.token_bytes.values()))}: {parts}."]
     return "\n".join(lines + [f"This is a {found.twin} twin: its weights are made up."] * bool(found.twin))
 
-# %% ../../nbs/cli/checkpoints.ipynb #43bccf93
+# %% ../../nbs/cli/checkpoints.ipynb #bc17b58d
 def census(
-    model: Annotated[str | None, typer.Argument(help="Hub id or folder. Default: Granite 3.1 1B-A400M.")] = None,
+    model: Annotated[str | None, typer.Argument(help="Hub id, folder or GGUF file. Default: Granite 3.1.")] = None,
     json: Json = False,
 ) -> None:
     """Count tensors, parameters and bytes by component, from the headers alone."""
     described = is_absent_target(model)
-    catalog, packed = target_catalog() if described else read_catalog(locate(model, fetch=False)), None
+    catalog, packed = target_catalog() if described else translated(read_catalog(locate(model, fetch=False))), None
     if is_pack(catalog.folder):
         catalog, packed = open_layout(catalog).catalog, sum(tensor.nbytes for tensor in catalog.tensors.values())
     found = take_census(catalog)
@@ -57,8 +58,8 @@ def census(
     if described:
         print("This model is not downloaded: the figures come from Firewing's description of it.")
 
-# %% ../../nbs/cli/checkpoints.ipynb #b46507bc
-LockedModel = Annotated[str, typer.Argument(help="A folder, or the Hub id of a downloaded model.")]
+# %% ../../nbs/cli/checkpoints.ipynb #abda70e6
+LockedModel = Annotated[str, typer.Argument(help="A folder, a GGUF file, or the Hub id of a downloaded model.")]
 
 
 def lock_summary(made: Lock) -> dict[str, Any]:

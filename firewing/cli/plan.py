@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ESTIMATE_LINE', 'PROMPT_LINE', 'CANVAS_LINE', 'plan_text', 'plan']
 
-# %% ../../nbs/cli/plan.ipynb #df0d3441
+# %% ../../nbs/cli/plan.ipynb #8becefed
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -13,11 +13,11 @@ from ..base.errors import BudgetError
 from ..base.host import available_memory
 from ..base.settings import settings
 from ..base.sizes import format_size
-from .terminal import Json, Memory, budget_of, harmless, print_json
+from .terminal import Json, Memory, budget_of, harmless, print_json, progress_bar
 from ..planning.plan import Plan, make_plan
 from ..planning.rates import machine_profile
 
-# %% ../../nbs/cli/plan.ipynb #a453c69d
+# %% ../../nbs/cli/plan.ipynb #b2cce678
 def _disk_lines(disk: dict[str, Any]) -> list[str]:
     size, missing, reserve = (format_size(disk[f"{key}_bytes"]) for key in ("model", "missing", "reserve"))
     if disk["free_bytes"] is None:
@@ -38,9 +38,10 @@ def _memory_lines(memory: dict[str, Any]) -> list[str]:
         *[f"  {format_size(memory['spilled_bytes'])} of the context spill to the disk."]
         * (memory["spilled_bytes"] > 0),
         f"  The longest context that fits is {memory['longest_context']:,} tokens.",
+        f"  The least budget for this context is {format_size(memory['least_bytes'], round_up=True)}, which is slow.",
     ]
 
-# %% ../../nbs/cli/plan.ipynb #5db4878f
+# %% ../../nbs/cli/plan.ipynb #51205df4
 ESTIMATE_LINE = "           an estimated {:,.2f} with imperfect look-ahead, and the cost of a layer's kernels and waits"
 PROMPT_LINE = "           an estimated {:,.1f} s, at half of the peak rate and with no overlap"
 CANVAS_LINE = "           if a canvas of {tokens} takes all {steps} steps, at {step_seconds:,.2f} s each"
@@ -69,14 +70,16 @@ def _speed_lines(speed: dict[str, Any]) -> list[str]:
 def plan_text(made: Plan) -> str:
     lines = [f"{made.model} ({made.mode} mode) on {'a ' * (made.machine != 'this machine')}{made.machine}"]
     lines += ["It is not downloaded: its sizes come from Firewing's description of it."] * made.described
+    if not (made.downloaded or made.described):
+        lines += [f"Firewing runs it, by its headers on the Hub. `firewing pull {made.model}` downloads it."]
     lines += [f"It is a {made.twin} twin: its weights are made up."] * bool(made.twin)
     parts = [lines, _disk_lines(made.disk), _memory_lines(made.memory), _speed_lines(made.speed) if made.speed else []]
     return "\n\n".join("\n".join(part) for part in parts if part)
 
-# %% ../../nbs/cli/plan.ipynb #57b67d9c
+# %% ../../nbs/cli/plan.ipynb #73a678db
 def plan(
     model: Annotated[
-        str | None, typer.Argument(help="Hub id or folder. Default: Granite; with --machine, the target.")
+        str | None, typer.Argument(help="Hub id, folder or GGUF file. Default: Granite; with --machine, the target.")
     ] = None,
     memory: Memory = None,
     context: Annotated[
@@ -85,10 +88,11 @@ def plan(
     machine: Annotated[str | None, typer.Option(help="Plan for another machine, such as m1-mini-16gb.")] = None,
     json: Json = False,
 ) -> None:
-    """Say whether a model fits the disk and the memory, and how fast it will run, without loading it."""
+    """Say whether a model fits the disk and the memory, and how fast it will run, without loading or downloading it."""
     profile = None if machine is None else machine_profile(machine)
     source = settings()["target"]["model"] if model is None and profile else model
-    made = make_plan(source, budget_of(memory), context, profile)
+    with progress_bar() as progress:
+        made = make_plan(source, budget_of(memory), context, profile, progress)
     print_json(asdict(made)) if json else print(harmless(plan_text(made)))
     if not (json or profile) and made.memory["peak_bytes"] > (free := available_memory()):
         print(f"\nOnly {format_size(free)} of memory is free now, so a run with this budget would swap or be stopped.")

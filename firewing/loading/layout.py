@@ -3,11 +3,13 @@
 # %% auto #0
 __all__ = ['quantization', 'TensorIndex', 'Layout', 'checked_pieces']
 
-# %% ../../nbs/loading/layout.ipynb #0a58409f
+# %% ../../nbs/loading/layout.ipynb #098eadc2
 import math
 from collections.abc import Callable, Sequence
 from itertools import count, takewhile
 from typing import Any
+
+import numpy as np
 
 from ..base.errors import CheckpointError, quoted
 from ..checkpoint.catalog import Catalog
@@ -67,7 +69,7 @@ class TensorIndex:
         it = self.family.joined
         return it is not None and path.endswith(it.upper) and not self.find(path.replace(it.upper, it.lower))
 
-# %% ../../nbs/loading/layout.ipynb #c9484650
+# %% ../../nbs/loading/layout.ipynb #ebf49078
 class Layout(TensorIndex):
     """Finds weights in a safetensors checkpoint."""
 
@@ -92,7 +94,11 @@ class Layout(TensorIndex):
     def _matrix(self, path: str, shape: Sequence[int]) -> Stored:
         return find_matrix(self, path, shape)
 
-    def integers(self, path: str, shape: Sequence[int]) -> Record:
+    def dense(self, path: str, shape: Sequence[int]) -> Record:
+        """The record of a weight that stays in memory."""
+        return self.record([self.matrix(path, shape)], alignment=64)
+
+    def integers(self, path: str, shape: Sequence[int]) -> Record | np.ndarray:
         tensor = check_tensor(self.tensor(path), shape, ["I64"])
         return self.record([Stored(Encoding("bytes", tensor.nbytes, 1), (extent_of(tensor),))], 8)
 
