@@ -2,12 +2,13 @@
 
 import json
 import random
+import re
 from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum
 from functools import cache
 from ipaddress import IPv6Address
-from itertools import combinations, product
+from itertools import combinations, pairwise, product
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
@@ -15,6 +16,8 @@ import jsonschema
 import numpy as np
 import pytest
 from conftest import FIXTURES
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field
 
 from firewing.base.errors import RequestError
@@ -374,3 +377,74 @@ def test_a_call_in_a_thought_counts_only_if_that_is_never_closed(markup, step):
     assert split(f"{thought}{call} Or", cut=True) == (f"{thought}{call} Or", "", [])
     assert split(f"{thought}{call}</think>No.") == (thought + call, "No.", [])
     assert split(f"{thought}{call[:30]}</think>{call}") == (thought + call[:30], "", ['{"n": 1}'])
+
+
+def split(markup, chunks):
+    thought = markup.frame.thought if markup.frame else THOUGHTS[markup is GEMMA]
+    splitter = Splitter(shape_of(markup, thought=thought))
+    reasoning, text = map("".join, zip(*map(splitter.add, chunks), splitter.add("", last=True), strict=True))
+    return reasoning, text, [tuple(call["function"].values()) for call in splitter.calls.calls], splitter.calls.finished
+
+
+def chunked(text, rng):
+    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text))))
+    return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+
+
+TEXTS = st.text('a"\\\n {}[],:<|>é👋', max_size=6)
+KEYS = st.sampled_from(["a", "é_1", "a b", "x.y-z", "7", "null"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXTS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@markups
+@given(st.dictionaries(KEYS, st.lists(VALUES, max_size=2), max_size=2), st.integers())
+def test_arguments_are_read_back_however_they_arrive(markup, arguments, seed):
+    assume(QUOTE not in str(arguments))
+    *rest, [(name, text)], finished = split(markup, chunked(written(markup, arguments), random.Random(seed)))
+    assert (*rest, name, json.dumps(json.loads(text)), finished) == ("", "", "post", json.dumps(arguments), 1)
+
+
+@markups
+def test_a_damaged_answer_is_read_the_same_however_it_arrives(markup):
+    rng, thought = random.Random(0), markup.frame.thought if markup.frame else THOUGHTS[markup is GEMMA]
+    call = written(markup, {"a": 'x"\\', "b": [1, {"c": None}]})
+    parts = re.findall(r"<[^<>]*>|\w+|.|\n", f"{thought.opening}Hm.{thought.closing}{call} So.{call}")
+    for _ in range(300):
+        damaged = parts[: rng.randint(1, 2 * len(parts))]
+        for _ in range(rng.randint(0, 3)):
+            place = rng.randint(0, len(damaged))
+            damaged[place : place + rng.randint(0, 2)] = rng.choices(parts, k=rng.randint(0, 2))
+        text = "".join(damaged)
+        assert split(markup, [text]) == split(markup, text) == split(markup, chunked(text, rng)), text
+
+
+@pytest.mark.parametrize(
+    ("answer", "reasoning", "text", "calls"),
+    [
+        ("<|channel|>final <|constrain|>json<|message|>{}", "", "{}", []),
+        ("<|channel|>analysis to=functions.a.b code<|message|>{}", "", "", [("a.b", "{}")]),
+        ("<|channel|>commentary to=python<|channel|>commentary<|message|>1+1", "", "", [("python", "1+1")]),
+        ("<|channel|>analysis<|message|>A<|end|><|channel|>analysis<|message|>B<|channel|>final C", "A\n\nB", "C", []),
+        ("<|channel|>commentary<|message|>A<|start|>assistant<|channel|>final<|message|>B", "", "A\n\nB", []),
+        ("No header.", "", "No header.", []),
+        ("<|channel|>analy", "", "", []),
+    ],
+)
+def test_harmony_as_the_model_may_write_it(answer, reasoning, text, calls):
+    assert split(HARMONY, answer)[:3] == (reasoning, text, calls)
+
+
+def test_a_harmony_call_that_nobody_can_take_is_not_lost():
+    assert Splitter(Shape(frame=HARMONY.frame)).add(written(HARMONY, {}), last=True) == ("to=functions.post {}", "")
+
+
+def test_gemma_as_the_model_may_write_it():
+    (found,) = split(GEMMA, f'<|tool_call>call:a:b{{ "x": "}}", {QUOTE}y:{QUOTE}: None, z: two words, }}')[2]
+    assert found == ("a:b", '{"x": "}", "y:": null, "z": "two words"}')
+    assert split(GEMMA, ["<|tool_call>call:f{a:" + "[" * 5000 + "]" * 5000 + "}"])[3] == 0
+    held = Held(GEMMA, closed(**{"a:b": {"type": "integer"}}))
+    assert list(held.generate(random.Random(0))) == ["a:b"]
