@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Room', 'WRITING_BYTES', 'SCHEMA_CHARACTER_BYTES', 'ENDING', 'Turn', 'Turns']
 
-# %% ../../nbs/api/turns.ipynb #2b1fd815
+# %% ../../nbs/api/turns.ipynb #1532ac19
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from .options import Options
 from ..base.errors import RequestError
 from ..chat.budget import ThoughtBudget
-from ..chat.grammar import TREE_TOKEN_BYTES, GrammarConstraint, grammar_for, is_free, token_tree
+from ..chat.grammar import GrammarConstraint, grammar_for, is_free, token_tree
 from ..chat.markup.table import markup_of, thought_of
 from ..chat.prompts import Prompt, Prompter
 from ..chat.rules import compiling_bytes
@@ -28,7 +28,7 @@ class Turn:
     settled: int  # tokens of the prompt that the next turn's will begin with, whatever the client keeps of the answer
     follows_tool: bool
 
-# %% ../../nbs/api/turns.ipynb #9992ca4a
+# %% ../../nbs/api/turns.ipynb #55ef08cf
 Room = Callable[[int], None] | None  # makes room in the budget for this many bytes
 WRITING_BYTES, SCHEMA_CHARACTER_BYTES = 6_000_000, 50  # while a grammar is written
 ENDING = 16  # tokens at the end of a prompt, among which a template opens the thought
@@ -107,7 +107,6 @@ class Turns:
         room(WRITING_BYTES + SCHEMA_CHARACTER_BYTES * len(str((shape.tools, answer))))
         grammar = grammar_for(shape, required, answer, self.added_tokens) or ""
         if self._tree is None:
-            room(TREE_TOKEN_BYTES * self.prompter.vocabulary)
-            self._tree = token_tree(self.prompter.tokenizer, self.prompter.vocabulary, options.stop_ids)
+            self._tree = token_tree(self.prompter.tokenizer, self.prompter.vocabulary, options.stop_ids, room)
         room(WRITING_BYTES + compiling_bytes(grammar))
         return GrammarConstraint(self._tree, grammar)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import jsonschema
 import pytest
 import tokenizers
-from conftest import FIXTURES, edit_json
+from conftest import FIXTURES
 from test_markups import CASES
 
 import firewing
+from firewing.api.answers import Answer
 from firewing.api.model import runtime_of
 
 CHATML = "<|endoftext|> <|im_start|> <|im_end|>", "<think> </think> <tool_call> </tool_call> <tool_response>"
@@ -21,6 +22,7 @@ AGAIN = "<|end|><|start|>assistant"
 
 
 class Family(NamedTuple):
+    network: str
     folder: str
     special: str  # tokens, of which the checkpoint names only the first as its end
     added: str
@@ -34,6 +36,7 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "qwen3": Family(
+        "qwen3-small",
         "Qwen3-30B-A3B",
         *CHATML,
         "<think>\n{}\n</think>\n\n",
@@ -44,6 +47,7 @@ FAMILIES = {
         "{}<|im_end|>",
     ),
     "qwen3.5": Family(
+        "qwen35-small",
         "Qwen3.5-35B-A3B",
         *CHATML,
         "{}\n</think>\n\n",
@@ -54,6 +58,7 @@ FAMILIES = {
         "{}<|im_end|>",
     ),
     "gemma": Family(
+        "gemma4-small",
         "gemma-4-26B-A4B-it",
         f"{GEMMA} <|tool_response> <tool_response|>",
         '<|"|>',
@@ -65,6 +70,7 @@ FAMILIES = {
         "{}<turn|>",
     ),
     "gpt-oss": Family(
+        "gpt-oss-small",
         "gpt-oss-20b",
         HARMONY,
         "",
@@ -102,16 +108,29 @@ class Chat:
         self.unloaded = runtime_of(model).unloaded
 
     def ids(self, messages, **options):
-        return self.unloaded.check(messages, options).ids
+        return self.unloaded.prompt_ids(messages, self.unloaded.defaults.with_changes(options))
 
     def text(self, messages, **options):
         return self.model.decode(self.ids(messages, **options))
 
-    def forced(self, output, messages=ASKED, **options):
+    def _pieces(self, ids, messages, options):
+        checked = self.unloaded.check(messages, options)
+        chosen, tokenizer = checked.controls.options, self.unloaded.prompter.tokenizer
+        answer = Answer(tokenizer, checked.turn.shape, chosen, chosen.stop_ids)
+        for token in ids:
+            piece = answer.add(token)
+            if answer.finish_reason:
+                return (yield answer.closed(piece, checked.ids, "modified", None))
+            yield piece
+
+    def forced(self, output, messages=ASKED, network=False, **options):
         """The reply if the model writes `output`, and must stop there. Its pieces add up to it."""
-        ids = self.model.encode(output) if isinstance(output, str) else output
-        options = dict(thinking=True, reuse_prefix=True, draft="none") | options
-        reply = (pieces := list(self.model.stream(messages, force_ids=[*ids, 65, 65], **options)))[-1].reply
+        ids, options = self.model.encode(output) if isinstance(output, str) else output, dict(thinking=True) | options
+        if network:
+            pieces = list(self.model.stream(messages, force_ids=[*ids, 65], reuse_prefix=True, draft="none", **options))
+        else:
+            pieces = list(self._pieces([*ids, 65], messages, options))
+        reply = pieces[-1].reply
         assert reply.token_ids == ids
         assert "".join(piece.text for piece in pieces) == reply.text
         assert "".join(piece.reasoning for piece in pieces) == (reply.reasoning or "")
@@ -127,10 +146,10 @@ class Chat:
 @pytest.fixture(scope="module", params=FAMILIES)
 def chat(request, family_files, tmp_path_factory):
     family = FAMILIES[request.param]
-    folder = shutil.copytree(FIXTURES / "qwen-small", tmp_path_factory.mktemp("chat") / "model")
+    folder = shutil.copytree(FIXTURES / family.network, tmp_path_factory.mktemp("chat") / "model")
     shutil.copyfile(family_files / family.folder / "chat_template.jinja", folder / "chat_template.jinja")
-    edit_json(folder / "tokenizer.json", lambda spec: spec.update(added_tokens=[]))
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    spec = json.loads((FIXTURES / "qwen-small/tokenizer.json").read_text()) | {"added_tokens": []}
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
     tokenizer.add_special_tokens(family.special.split())
     tokenizer.add_tokens(family.added.split())
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -170,17 +189,17 @@ def test_an_agents_next_prompt_repeats_what_the_model_wrote(chat, text):
     f, cities = chat.family, ["42", "Åre"][: 1 if chat.family.between is None else 2]
     calls = (f.between or "").join(map(f.call.format, cities))
     output = f.thought.format("Rain? ☂") + f.text.format(text) * bool(text) + calls + f.calls_end
-    reply = chat.forced(output, tools=TOOLS)
+    reply = chat.forced(output, network=bool(text), tools=TOOLS)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Rain? ☂", text, "tool_calls")
     assert [json.loads(it["function"]["arguments"]) for it in reply.tool_calls] == [
         {"city": c, "days": 3} for c in cities
     ]
     turns = [*ASKED, reply.message, *(said("tool", "Rain", tool_call_id=it["id"]) for it in reply.tool_calls)]
     thought = f.thought.format("Wet.").removeprefix("<|channel>thought\n")  # here Gemma's template opens it
-    again = chat.forced(thought + f.answer.format("It rains."), turns, tools=TOOLS)
+    again = chat.forced(thought + f.answer.format("It rains."), turns, bool(text), tools=TOOLS)
     assert (again.reasoning, again.text, again.finish_reason, again.tool_calls) == ("Wet.", "It rains.", "stop", [])
     assert again.prompt_ids[: len(written := reply.prompt_ids + reply.token_ids)] == written
-    assert again.stats.cached_prompt_tokens == len(written) - 1
+    assert not text or again.stats.cached_prompt_tokens == len(written) - 1
     parts = [said("assistant", reasoning_content=reply.reasoning), said("assistant", text)]
     parts += [said("assistant", tool_calls=[it]) for it in reply.tool_calls]
     assert chat.ids([*ASKED, *parts, *turns[2:]], tools=TOOLS, thinking=True) == again.prompt_ids
@@ -272,17 +291,31 @@ def test_a_grammar_lets_the_model_think_first_unless_thinking_is_off(chat):
         assert not chat.accepts(two, thinking=False, parallel_tool_calls=False, **required)
 
 
-def test_an_untrained_model_keeps_its_budget_for_thought_and_makes_the_named_call(chat):
-    opening = chat.model.encode(chat.family.thought.partition("{}")[0].strip())
-    options = dict(tools=TOOLS, tool_choice={"function": {"name": "forecast"}}, thinking=True, temperature=0)
-    options |= dict(reasoning_budget=5, max_tokens=200, force_ids=[*opening, 64, 64], reuse_prefix=True)
-    options |= dict(logit_bias={64: 100})  # "a", without end
-    reply = chat.model.generate(ASKED, draft="none", **options)
+@pytest.mark.parametrize("choice", ["none", "required"])
+def test_a_budget_closes_the_thought_and_then_lets_go(chat, choice):
+    opening, closing = map(chat.model.encode, chat.unloaded.turns.thought)
+    turn = chat.unloaded.check(ASKED, dict(tools=TOOLS, tool_choice=choice, thinking=True, reasoning_budget=3)).turn
+    written = [*opening * (not turn.shape.thinking), 64, 64, 64, *closing]
+    masks = [turn.constraint.allowed(written[:n]) for n in range(len(written) + 1)]
+    only = [mask.argmax() for mask in masks[:-1] if mask is not None and mask.sum() == 1]
+    assert only[-len(closing) :] == closing and (masks[-len(closing) - 2] is None or masks[-len(closing) - 2][64])
+    assert (masks[-1] is None) == (choice == "none")
+
+
+@pytest.mark.parametrize("chat", ["qwen3.5"], indirect=True)
+def test_a_model_that_would_think_for_ever_makes_the_named_call(chat):
+    options = dict(tools=TOOLS, tool_choice={"function": {"name": "forecast"}}, reasoning_budget=5, max_tokens=200)
+    reply = chat.model.generate(ASKED, logit_bias={64: 100}, draft="lookup", draft_tokens=3, temperature=0, **options)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("aaaaa", "", "tool_calls")
     jsonschema.validate(json.loads(reply.tool_calls[0]["function"]["arguments"]), SCHEMA)
-    assert chat.model.generate(ASKED, draft="lookup", draft_tokens=3, **options).token_ids == reply.token_ids
-    free = chat.model.generate(ASKED, **options | dict(tool_choice="none", max_tokens=50))
-    assert free.reasoning == "aaaaa" and free.text.startswith("aaa")
+    with pytest.raises(firewing.FirewingError, match="reasoning_budget need"):
+        chat.model.generate([64], reasoning_budget=5)
+
+
+@pytest.mark.parametrize("chat", ["gemma"], indirect=True)
+def test_gemma_refuses_a_picture(chat):
+    with pytest.raises(firewing.FirewingError, match="takes only text"):
+        chat.ids([said("user", [{"type": "image", "image": str(FIXTURES / "qwen-vision/tiny.png")}])])
 
 
 def test_thinking_is_turned_off_and_a_message_is_continued(chat):

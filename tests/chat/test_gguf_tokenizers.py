@@ -111,6 +111,8 @@ def test_real_vocabularies_give_the_recorded_ids(name):
     texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     recorded = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
     assert len(texts) >= len(recorded) > 40
+    if name == "qwen35":  # its ids were recorded without composing accents, which transformers does
+        ours.backend.normalizer = None
     for text, ids in zip(texts, recorded, strict=False):
         assert ours.encode(text) == ids, repr(text)
         stream = TextStream(ours)

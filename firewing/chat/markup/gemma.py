@@ -97,17 +97,21 @@ def _grammar(rules: Rules, arguments: Mapping[str, str], one: bool) -> str:
     call = rules.add(f"({functions}) {rules.marker(CLOSE)}")
     return call if one else f"{call} ({rules.marker(OPEN)} {call})*"
 
-# %% ../../../nbs/chat/markup/gemma.ipynb #cde2019d
-def _text_first(messages: list[Message]) -> list[Message]:
-    return [
-        m | {"content": "", "tool_calls": [text_as_call(m["content"]), *m["tool_calls"]]}
-        if m.get("tool_calls") and m["content"].strip()
-        else m
-        for m in messages
-    ]
+# %% ../../../nbs/chat/markup/gemma.ipynb #8f511bfb
+def _history(messages: list[Message]) -> list[Message]:
+    shown, names = list[Message](), dict[str, str]()
+    for message in messages:
+        if message["role"] == "tool" and names:
+            name = names.get(message["tool_call_id"], "unknown")
+            shown[-1].setdefault("tool_responses", []).append({"name": name, "response": message["content"]})
+            continue
+        calls = message.get("tool_calls") or []
+        names, early = {call["id"]: call["function"]["name"] for call in calls}, calls and message["content"].strip()
+        shown.append(message | ({"content": "", "tool_calls": [text_as_call(early), *calls]} if early else {}))
+    return shown
 
 
 _REPAIR = rf"<\|tool_call>call:{SIGN}(.*?){SIGN}\{{\}}<tool_call\|>", r"\1"
 _ENDS, _TOKENS = ("<turn|>", "<|tool_response>", "<eos>"), (OPEN, CLOSE, QUOTE, "<|channel>", "<channel|>")
-_HABITS = Habits(_text_first, filled_in, repairs=(_REPAIR,))
+_HABITS = Habits(_history, filled_in, repairs=(_REPAIR,))
 GEMMA = Markup(OPEN, (OPEN,), _read, _arguments, _grammar, _ENDS, _TOKENS, _HABITS)

@@ -98,11 +98,11 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
             shown.append(message | thinking)
     return shown + waiting
 
-# %% ../../../nbs/chat/markup/harmony.ipynb #50211a34
+# %% ../../../nbs/chat/markup/harmony.ipynb #c59faef2
 def _function(function: Message) -> Message:
     def printable(schema: Message) -> Message:
-        listed = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
-        odd = listed and not isinstance(schema.get("default", ""), str)
+        schema = {"description": "", **schema} if isinstance(schema, dict) else {"description": ""}
+        odd = (schema.get("enum") or schema.get("oneOf")) and not isinstance(schema.get("default", ""), str)
         return schema | {"default": json_text(schema["default"])} if odd else schema
 
     if properties := (schema := function.get("parameters") or {}).get("properties"):
