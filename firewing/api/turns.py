@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['Room', 'WRITING_BYTES', 'SCHEMA_CHARACTER_BYTES', 'ENDING', 'Turn', 'Turns']
 
-# %% ../../nbs/api/turns.ipynb #1532ac19
+# %% ../../nbs/api/turns.ipynb #8bda8848
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,7 +29,7 @@ class Turn:
     settled: int  # tokens of the prompt that the next turn's will begin with, whatever the client keeps of the answer
     follows_tool: bool
 
-# %% ../../nbs/api/turns.ipynb #55ef08cf
+# %% ../../nbs/api/turns.ipynb #727d7351
 Room = Callable[[int], None] | None  # makes room in the budget for this many bytes
 WRITING_BYTES, SCHEMA_CHARACTER_BYTES = 6_000_000, 50  # while a grammar is written
 ENDING = 16  # tokens at the end of a prompt, among which a template opens the thought
@@ -52,7 +53,10 @@ class Turns:
         shown = self.markup.habits.function if self.markup else dict
         listed = (tool for tool in options.tools if not tool.get("defer_loading"))
         tools = [{**tool, "function": shown(tool["function"])} for tool in listed] if offered else None
-        return {"tools": tools, **thinking_options(self.source, options.thinking, options.reasoning_effort)}
+        thinking = thinking_options(self.source, options.thinking, options.reasoning_effort)
+        if thinking["enable_thinking"] and not (thought_of(self.source) or any(it in self.source for it in thinking)):
+            warnings.warn("This model does not think, so thinking and reasoning_effort change nothing.", stacklevel=1)
+        return {"tools": tools, **thinking}
 
     def _ending(self, ids: list[int]) -> tuple[int, bool]:
         """Where the prompt's closing thought begins (else its last token), and whether it is still open."""

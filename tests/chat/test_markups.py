@@ -430,6 +430,7 @@ def test_a_damaged_answer_is_read_the_same_however_it_arrives(markup):
         ("<|channel|>commentary to=python<|channel|>commentary<|message|>1+1", "", "", [("python", "1+1")]),
         ("<|channel|>analysis<|message|>A<|end|><|channel|>analysis<|message|>B<|channel|>final C", "A\n\nB", "C", []),
         ("<|channel|>commentary<|message|>A<|start|>assistant<|channel|>final<|message|>B", "", "A\n\nB", []),
+        ("<|start|>functions.f to=assistant<|channel|>commentary<|message|>17", "to=assistant 17", "", []),
         ("No header.", "", "No header.", []),
         ("<|channel|>analy", "", "", []),
     ],

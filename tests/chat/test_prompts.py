@@ -208,3 +208,19 @@ def test_a_bias_holds_with_and_without_drafts_and_seed_minus_one_is_any_seed():
         for wrong in ({320: 1}, {"a": 1}, {5: "1"}, {-1: 1}, [5], {5: float("nan")}):
             with pytest.raises(firewing.FirewingError, match="logit_bias"):
                 model.generate("a", logit_bias=wrong)
+
+
+def test_a_model_that_cannot_think_says_so(small):
+    with pytest.warns(UserWarning, match="does not think"):
+        assert text_of(small, "Hi", reasoning_effort="high") == text_of(small, "Hi")
+
+
+def test_neighbours_are_joined_for_a_template_that_wants_turns(copy_of):
+    (folder := copy_of("qwen-small")).joinpath("chat_template.jinja").write_text(
+        "{% for m in messages %}{{ raise_exception('Take turns.') if (m.role == 'user') != loop.index is odd }}"
+        "[{{ m.content }}]{% endfor %}"
+    )
+    turns = [
+        said(role, str(n)) for n, role in enumerate(["user", "user", "assistant", "assistant", "developer", "user"])
+    ]
+    assert text_of(UnloadedModel(folder), turns) == "[0\n\n1][2\n\n3][4\n\n5]"

@@ -29,7 +29,7 @@ class _Paragraphs:
         self.gap = "\n\n" * self.begun
         return self
 
-# %% ../../../nbs/chat/markup/harmony.ipynb #11651d22
+# %% ../../../nbs/chat/markup/harmony.ipynb #09ebf43e
 def _body(tape: Tape, sink: Sink) -> Reading[None]:
     if (found := (yield from tape.until([END, START, CHANNEL], sink))) in (START, CHANNEL):
         tape.text = f"{found}{tape.text}"
@@ -51,13 +51,14 @@ def _read(tape: Tape, calls: Calls | None, reasoning: Sink, text: Sink, continue
         parts = [first]
         found, header = (yield from tape.until([MESSAGE, END], parts.append)), "".join(parts)
         recipient = re.search(r"\bto=(?:functions\.)?([^\s<]+)", header)
+        own = first != START or header.startswith(f"{START}assistant")
         if found != MESSAGE:
             said.next()("".join(re.findall(r"(?s)<\|channel\|>final\s*+(?!<\|)(.+)", header)))
-        elif recipient and calls:
+        elif recipient and calls and own:
             calls.open(recipient[1])
             yield from _read_arguments(tape, calls)
         else:
-            sink = (thought if recipient or f"{CHANNEL}analysis" in header else said).next()
+            sink = (thought if recipient or not own or f"{CHANNEL}analysis" in header else said).next()
             sink(f"{recipient[0]} " if recipient else "")
             yield from _body(tape, sink)
 
