@@ -29,7 +29,7 @@ class Turn:
     settled: int  # tokens of the prompt that the next turn's will begin with, whatever the client keeps of the answer
     follows_tool: bool
 
-# %% ../../nbs/api/turns.ipynb #727d7351
+# %% ../../nbs/api/turns.ipynb #7a11459c
 Room = Callable[[int], None] | None  # makes room in the budget for this many bytes
 WRITING_BYTES, SCHEMA_CHARACTER_BYTES = 6_000_000, 50  # while a grammar is written
 ENDING = 16  # tokens at the end of a prompt, among which a template opens the thought
@@ -95,7 +95,7 @@ class Turns:
         constraint = self._budgeted(shape, options.reasoning_budget, grammar)
         return Turn(shape, constraint, self._ending(ids)[0], isinstance(last, Mapping) and last["role"] == "tool")
 
-    def _budgeted(self, shape: Shape, tokens: int | None, grammar: Constraint | None) -> Constraint | None:
+    def _budgeted(self, shape: Shape, tokens: int | None, grammar: GrammarConstraint | None) -> Constraint | None:
         if tokens is None or not (shape.thought and (tokenizer := self.prompter.tokenizer)):
             return grammar
         opening, closing = map(tokenizer.encode, shape.thought)

@@ -3,15 +3,15 @@
 # %% auto #0
 __all__ = ['ThoughtBudget']
 
-# %% ../../nbs/chat/budget.ipynb #134a5232
+# %% ../../nbs/chat/budget.ipynb #281d838f
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..decode.loop import Constraint
+from .grammar import GrammarConstraint
 
-# %% ../../nbs/chat/budget.ipynb #25f64ad7
+# %% ../../nbs/chat/budget.ipynb #334135ad
 def _letters(ids: Sequence[int]) -> str:
     return "".join(map(chr, ids))  # so that runs of ids can be searched for
 
@@ -22,7 +22,7 @@ class ThoughtBudget:
     opening: Sequence[int]  # empty if the prompt has opened the thought
     closing: Sequence[int]
     vocabulary: int
-    grammar: Constraint | None = None
+    grammar: GrammarConstraint | None = None
 
     def _due(self, answer: Sequence[int]) -> int | None:
         """The token that must come next, if there is one."""

@@ -217,7 +217,7 @@ def test_a_model_that_cannot_think_says_so(small):
 
 def test_neighbours_are_joined_for_a_template_that_wants_turns(copy_of):
     (folder := copy_of("qwen-small")).joinpath("chat_template.jinja").write_text(
-        "{% for m in messages %}{{ raise_exception('Take turns.') if (m.role == 'user') != loop.index is odd }}"
+        "{% for m in messages %}{{ raise_exception('Take turns.') if m.role != loop.cycle('user', 'assistant') }}"
         "[{{ m.content }}]{% endfor %}"
     )
     turns = [
