@@ -56,12 +56,12 @@ def grammar_for(shape: Shape, required: bool, answer: Tool | None, added_tokens:
         start = thinking if shape.thinking else f"{rules.marker(shape.thought.opening)} ({thinking}) | {start}"
     return "\n".join([f"start: {start}", *rules.lines])
 
-# %% ../../nbs/chat/grammar.ipynb #be544fb3
+# %% ../../nbs/chat/grammar.ipynb #f3c92167
 SPEC_TOKEN_BYTES, TREE_SPEC_BYTES = 300, 42  # for each token of the tokenizer's JSON, and then for each byte of that
 
 
 def token_tree(
-    tokenizer: Tokenizer, vocabulary: int, stop_ids: Collection[int], room: Callable[[int], Any] = int
+    tokenizer: Tokenizer, vocabulary: int, stop_ids: Collection[int], room: Callable[[int], Any] = lambda size: None
 ) -> Any:
     if not stop_ids:
         raise RequestError("Structured output needs a stop token, and this checkpoint names none.")

@@ -205,6 +205,23 @@ def test_an_agents_next_prompt_repeats_what_the_model_wrote(chat, text):
     assert chat.ids([*ASKED, *parts, *turns[2:]], tools=TOOLS, thinking=True) == again.prompt_ids
 
 
+@pytest.mark.parametrize("thinking", [True, False])
+def test_a_template_that_drops_the_thought_still_reuses_the_prompt_before_it(chat, thinking):
+    output = chat.family.thought.format("Hm.") * thinking + chat.family.answer.format("Yes.")
+    first = chat.forced(output, asked := [said("user", f"{thinking}: Weather?")], network=True, thinking=thinking)
+    second = chat.forced(output, [*asked, first.message, *ASKED], network=True, thinking=thinking)
+    reused = chat.model.decode(second.prompt_ids[: second.stats.cached_prompt_tokens + 1])
+    assert reused.partition("Weather?")[2].count("model" if chat.name == "gemma" else "assistant") == 1
+
+
+@pytest.mark.parametrize("chat", ["gpt-oss"], indirect=True)
+def test_harmonys_other_header_comes_back_as_the_template_writes_it(chat):
+    thought, own = chat.family.thought.format("Hm."), "<|channel|>commentary to=functions.forecast <|constrain|>json"
+    reply = chat.forced(thought + own + '<|message|>{"city":"Oslo","days":3}<|call|>', tools=TOOLS)
+    again = chat.text([*ASKED, reply.message, said("tool", "Rain")], tools=TOOLS)
+    assert again.startswith(chat.model.decode(reply.prompt_ids) + thought + chat.family.call.format("Oslo"))
+
+
 def test_every_call_text_and_result_is_shown_with_its_own_tool(chat):
     for ids in (["a", "b"], [None, None], ["same", "same"]):
         calls = [call("Oslo", "first", id=ids[0]), call("Åre", "second", id=ids[1])]
