@@ -4,6 +4,7 @@
 // A decoder is made for one block, and works out that block's scales. Its `at(i)` gives the i-th 16 weights, exactly.
 
 constexpr Index kGroup = 32;  // the weights of the smallest block
+constexpr Index kBlocksAhead = 8192;  // the least bytes between prefetches and loads
 
 struct Levels {
   int8_t of[16];
@@ -21,6 +22,7 @@ constexpr auto kPowers = [] {
   return powers;
 }();
 
+INLINE Vec splat_f16(const uint8_t* from) { return splat(kHalves.values[load<uint16_t>(from)]); }
 INLINE Vec scaled(Vec code, Vec scale) { return code * scale; }
 INLINE Vec scaled(Vec code, Vec scale, Vec bias) { return fma(code, scale, bias); }
 INLINE Bytes nibbles(const uint8_t* from, bool high) { return high ? load<Bytes>(from) >> 4 : load<Bytes>(from) & 15; }
@@ -65,34 +67,34 @@ INLINE void spill(auto& values) { asm("" : "+m"(values)); }
 
 struct Q8_0 {
   const uint8_t* block;
-  INLINE Sixteen at(Index i) const { return from_bytes(block + 2 + 16 * i, splat_f16(block)); }
+  INLINE Sixteen at(size_t i) const { return from_bytes(block + 2 + 16 * i, splat_f16(block)); }
 };
 
 template <const Levels& kLevels>
 struct ScaledNibbles {
   const uint8_t* block;
-  INLINE Sixteen at(Index i) const { return from_nibbles<kLevels>(block + 2, i, splat_f16(block)); }
+  INLINE Sixteen at(size_t i) const { return from_nibbles<kLevels>(block + 2, i, splat_f16(block)); }
 };
 
 struct Q5_0 {
   const uint8_t* block;
-  INLINE Sixteen at(Index i) const { return from_fives<-16>(block + 6, i, splat_f16(block)); }
+  INLINE Sixteen at(size_t i) const { return from_fives<-16>(block + 6, i, splat_f16(block)); }
 };
 
 struct Q5_1 {
   const uint8_t* block;
-  INLINE Sixteen at(Index i) const { return from_fives<0>(block + 8, i, splat_f16(block), splat_f16(block + 2)); }
+  INLINE Sixteen at(size_t i) const { return from_fives<0>(block + 8, i, splat_f16(block), splat_f16(block + 2)); }
 };
 
 struct Mxfp4Block {
   const uint8_t* block;
-  INLINE Sixteen at(Index i) const { return from_nibbles<kTwiceE2m1>(block + 1, i, splat(kPowers[*block])); }
+  INLINE Sixteen at(size_t i) const { return from_nibbles<kTwiceE2m1>(block + 1, i, splat(kPowers[*block])); }
 };
 
 // MXFP4 in safetensors. Its halves are the even and the odd weights.
 struct Mxfp4Pairs {
   const uint8_t *block, *exponent;
-  INLINE Sixteen at(Index i) const { return from_nibbles<kTwiceE2m1>(block, i, splat(kPowers[*exponent])); }
+  INLINE Sixteen at(size_t i) const { return from_nibbles<kTwiceE2m1>(block, i, splat(kPowers[*exponent])); }
 };
 
 // The eight scales and then the eight biases of a block of Q4_K or Q5_K.
@@ -112,22 +114,32 @@ struct SixBitFactors {
 struct Q4_K {
   const uint8_t* block;
   SixBitFactors factors{block};
-  INLINE Sixteen at(Index i) const {
+  INLINE Sixteen at(size_t i) const {
     return from_nibbles<kFromZero>(block + 16 + i / 4 * 32 + i % 2 * 16, i / 2 % 2, splat(factors.of[i / 2]), splat(factors.of[8 + i / 2]));
   }
 };
+
+// For a vector of codes that starts at weight i, a byte each: every lane's group, and its part of 32 bytes that all groups share.
+INLINE Bits groups_from(Index i) { return (uint32_t(i) + 4 * lane_numbers()) / uint32_t(kGroup); }
+INLINE Bits repeating(const uint8_t* from, Index i) {
+#if defined(FIREWING_AVX512)
+  return Bits(_mm512_broadcast_i64x4(load<__m256i>(from)));
+#else
+  return load<Bits>(from + i % kGroup);
+#endif
+}
 
 struct Q5_K {
   SixBitFactors factors;
   alignas(64) uint8_t codes[256];
   INLINE Q5_K(const uint8_t* block) : factors(block) {
-    UNROLL for (Index i = 0; i < 256; i += sizeof(Chunk)) {
-      const Chunk low = load<Chunk>(block + 48 + i / 64 * 32 + i % 32) >> (i / 32 % 2 * 4), fifths = load<Chunk>(block + 16 + i % 32);
-      store(codes + i, (low & 0x0F0F0F0F) | ((i < 128 ? fifths << (4 - i / 32) : fifths >> (i / 32 - 4)) & 0x10101010));
+    UNROLL for (Index i = 0; i < 256; i += sizeof(Bits)) {
+      const Bits group = groups_from(i), low = repeating(block + 48 + i / 64 * 32, i) >> group % 2 * 4, fifths = repeating(block + 16, i);
+      store(codes + i, (low & 0x0F0F0F0F) | ((i < 128 ? fifths << (4 - group) : fifths >> (group - 4)) & 0x10101010));
     }
     spill(codes);
   }
-  INLINE Sixteen at(Index i) const { return from_bytes(codes + 16 * i, splat(factors.of[i / 2]), splat(factors.of[8 + i / 2])); }
+  INLINE Sixteen at(size_t i) const { return from_bytes(codes + 16 * i, splat(factors.of[i / 2]), splat(factors.of[8 + i / 2])); }
 };
 
 // Its six bits are put at the top of a byte, so that one flip centres them.
@@ -136,13 +148,13 @@ struct Q6_K {
   alignas(64) uint8_t codes[256];
   INLINE Q6_K(const uint8_t* block) {
     store(scales, from_bytes(block + 192, splat_f16(block + 208) * 0.25f));
-    UNROLL for (Index i = 0; i < 256; i += sizeof(Chunk)) {
-      const Chunk low = load<Chunk>(block + i / 128 * 64 + i % 64), high = load<Chunk>(block + 128 + i / 128 * 32 + i % 32) ^ 0xAAAAAAAA;
-      store(codes + i, ((i % 128 < 64 ? low << 2 : low >> 2) & 0x3C3C3C3C) | (high << (6 - i % 128 / 32 * 2) & 0xC0C0C0C0));
+    UNROLL for (Index i = 0; i < 256; i += sizeof(Bits)) {
+      const Bits low = load<Bits>(block + i / 128 * 64 + i % 64), high = repeating(block + 128 + i / 128 * 32, i) ^ 0xAAAAAAAA;
+      store(codes + i, ((i % 128 < 64 ? low << 2 : low >> 2) & 0x3C3C3C3C) | (high << (6 - groups_from(i) % 4 * 2) & 0xC0C0C0C0));
     }
     spill(scales), spill(codes);
   }
-  INLINE Sixteen at(Index i) const { return from_bytes(codes + 16 * i, splat(scales[i])); }
+  INLINE Sixteen at(size_t i) const { return from_bytes(codes + 16 * i, splat(scales[i])); }
 };
 
 struct IQ4_XS {
@@ -155,7 +167,7 @@ struct IQ4_XS {
     }
     spill(scales);
   }
-  INLINE Sixteen at(Index i) const { return from_nibbles<kUneven>(block + 8 + i / 2 * 16, i % 2, splat(scales[i / 2])); }
+  INLINE Sixteen at(size_t i) const { return from_nibbles<kUneven>(block + 8 + i / 2 * 16, i % 2, splat(scales[i / 2])); }
 };
 
 // The blocks of a matrix, by the decoder of their format.
@@ -170,17 +182,28 @@ struct Blocks {
   }
 
   // Calls use(column, weights) for a group of a block, in the order of the inputs.
-  static INLINE void each(const Block& block, Index group, const auto& use) {
+  static INLINE void each(const Block& block, size_t group, const auto& use) {
     const Sixteen halves[]{block.at(2 * group), block.at(2 * group + 1)};
     UNROLL for (Index v = 0; v < kGroup / kLanes; ++v)
       use(group * kGroup + v * kLanes, kPaired ? halves[v % 2][v / 2] : halves[v * kLanes / 16][v % (16 / kLanes)]);
   }
 
-  // Rows [first, first + count) as floats, for several inputs.
-  static void decode(const Matrix& w, Index first, Index count, float* panel, Index stride) {
-    const uint8_t* from = w.data + first * row_bytes(w);
-    for (Index row = 0; row < count; ++row, from += row_bytes(w))
-      for (Index i = 0, blocks = w.cols / kWeights; i < blocks; ++i) {
+  // Asks for as much memory as kCount blocks take, and moves on.
+  template <Index kCount>
+  static INLINE void prefetch(const Matrix& w, const uint8_t*& ahead) {
+    UNROLL for (Index line = 0; line < kCount * kBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+    if constexpr (kPaired) __builtin_prefetch(w.scales + size_t(ahead - w.data) / kBytes, 0, 2);
+    ahead += kCount * kBytes;
+  }
+
+  // Rows [first, first + count) as floats, for many inputs.
+  static void decode(const Matrix& matrix, Index first, Index count, float* panel, Index stride) {
+    const Matrix w = matrix;
+    const Index bytes = row_bytes(w);
+    const uint8_t *from = w.data + first * bytes, *ahead = from + std::max(count * bytes, kBlocksAhead);
+    for (Index row = 0; row < count; ++row, from += bytes)
+      for (Index i = 0; i < w.cols / kWeights; ++i) {
+        prefetch<1>(w, ahead);
         const Block block = at(w, from + i * kBytes);
         float* to = panel + row * stride + i * kWeights;
         UNROLL_WIDE for (Index group = 0; group < kWeights / kGroup; ++group)
@@ -188,36 +211,42 @@ struct Blocks {
       }
   }
 
-  // One input times rows [begin, end), which are read in quarters as in streaming.h and decoded in registers.
-  static void stream(const Matrix& matrix, const float* input, Index begin, Index end, float* out) {
-    const Matrix w = matrix;
-    const Index bytes = row_bytes(w), gap = (end - begin) / kStreamRows, stride = gap * bytes;
-    const uint8_t* turn = w.data + begin * bytes + stride - kAhead;
-    for (Index first = begin; first < begin + gap; ++first) {
-      Vec totals[kStreamRows] = {};
-      const uint8_t* from = w.data + first * bytes;
-      for (const float* x = input; x < input + w.cols; x += kWeights, from += kBytes) {
-        const uint8_t* ahead = from + (from < turn ? kAhead : kAhead + (kStreamRows - 1) * stride);
-        UNROLL for (Index row = 0; row < kStreamRows; ++row)
-          UNROLL for (Index line = 0; line < kBytes; line += 64) __builtin_prefetch(ahead + row * stride + line, 0, 2);
-        const Block blocks[kStreamRows]{at(w, from), at(w, from + stride), at(w, from + 2 * stride), at(w, from + 3 * stride)};
-        UNROLL_WIDE for (Index group = 0; group < kWeights / kGroup; ++group)
-          UNROLL for (Index row = 0; row < kStreamRows; ++row)
-            each(blocks[row], group, [&](Index col, Vec weights) __attribute__((always_inline)) { totals[row] = fma(weights, load(x + col), totals[row]); });
+  // kInputs inputs from `input` on, times rows [begin, end), four of which are decoded side by side in registers.
+  template <Index kInputs>
+  static void stream(const Product& product, Index input, Index begin, Index end) {
+    constexpr Index kTogether = std::min<Index>(kWeights / kGroup, kInputs == 1 && kLanes == 16 ? 8 : 2);  // groups in a stretch of code
+    const Matrix w = *product.w;
+    const Index bytes = row_bytes(w), apart = split_stride(w.cols);
+    const float* inputs = product.inputs + input * apart;
+    for (Index first = begin; first < end; first += kStreamRows) {
+      Vec totals[kInputs][kStreamRows] = {};
+      const uint8_t *from = w.data + first * bytes, *ahead = from + kStreamRows * bytes + kBlocksAhead;
+      for (const float* x = inputs; x < inputs + w.cols; x += kWeights, from += kBytes) {
+        prefetch<kStreamRows>(w, ahead);
+        const Block blocks[kStreamRows]{at(w, from), at(w, from + bytes), at(w, from + 2 * bytes), at(w, from + 3 * bytes)};
+        _Pragma("GCC unroll 1") for (size_t some = 0; some < kWeights / kGroup / kTogether; ++some)
+          UNROLL for (size_t group = 0; group < kTogether; ++group)
+            UNROLL for (Index row = 0; row < kStreamRows; ++row)
+              each(blocks[row], some * kTogether + group, [&](Index col, Vec weights) __attribute__((always_inline)) {
+                UNROLL for (Index i = 0; i < kInputs; ++i) totals[i][row] = fma(weights, load(x + i * apart + col), totals[i][row]);
+              });
       }
-      const Four four = sums(totals[0], totals[1], totals[2], totals[3]);
-      UNROLL for (Index row = 0; row < kStreamRows; ++row) out[first + row * gap] = four[row];
+      store_totals<kStreamRows>(totals, product, input, first);
     }
   }
 };
 
+// Narrow vectors make for long code, and have too few registers to gain much from several inputs at once.
+constexpr Index kMostInputs = kLanes == 16 ? 4 : kLanes == 8 ? 2 : 1;
+
 struct BlockKernels {
   void (*decode)(const Matrix& w, Index first, Index count, float* panel, Index stride);
-  void (*stream)(const Matrix& w, const float* input, Index begin, Index end, float* out);
+  void (*stream[3])(const Product& product, Index input, Index begin, Index end);  // for 1, 2 and 4 inputs, up to kMostInputs
 };
 
-template <Format kFormat, class Block>
-constexpr BlockKernels kKernelsOf{Blocks<kFormat, Block>::decode, Blocks<kFormat, Block>::stream};
+template <Format kFormat, class Block, class It = Blocks<kFormat, Block>>
+constexpr BlockKernels kKernelsOf{
+    It::decode, {It::template stream<1>, It::template stream<std::min<Index>(2, kMostInputs)>, It::template stream<kMostInputs>}};
 
 inline BlockKernels block_kernels(Format format) {
   using enum Format;
@@ -234,4 +263,15 @@ inline BlockKernels block_kernels(Format format) {
     case mxfp4_gguf: return kKernelsOf<mxfp4_gguf, Mxfp4Block>;
     default: return kKernelsOf<mxfp4, Mxfp4Pairs>;
   }
+}
+
+// Like `stream_range`. Decoding the rows a few times in registers costs less than decoding them once into memory.
+inline Index stream_blocks(const Product& product, Index begin, Index end) {
+  if (product.count > 2 * kMostInputs) return begin;
+  end -= (end - begin) % kStreamRows;
+  for (Index input = 0, some; input < product.count; input += some) {
+    some = std::bit_floor(size_t(std::min(kMostInputs, product.count - input)));
+    block_kernels(product.w->format).stream[some / 2](product, input, begin, end);
+  }
+  return end;
 }

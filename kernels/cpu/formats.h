@@ -5,7 +5,6 @@
 // A reader is made for a few rows starting at `first`, and its `at(row, step, odd)` counts rows from there.
 
 constexpr Index kStep = 2 * kLanes;
-constexpr Index kStreamRows = 4, kAhead = 3072;  // see streaming.h; the bytes between a quarter's prefetches and its loads
 
 // How a matrix wants its inputs: split as above, split and then rotated (see `rotate`), or as they are.
 enum class Order { split, rotated, plain };

@@ -5,7 +5,9 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <forward_list>
 #include <numeric>
+#include <optional>
 #include <utility>
 
 #if defined(FIREWING_AVX512) || defined(FIREWING_AVX2)
@@ -24,9 +26,9 @@ namespace firewing::FIREWING_SET {
 namespace {
 #include "simd.h"
 #include "formats.h"
-#include "blocks.h"
 #include "rowwise.h"
 #include "streaming.h"
+#include "blocks.h"
 #if defined(FIREWING_BF16DOT)
 #include "dots.h"
 #endif

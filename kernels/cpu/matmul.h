@@ -123,7 +123,7 @@ SplitRows decode_rows(const Rows& rows, Index count, Index cols) {
 inline SplitRows decode_rows(const SplitRows& rows, Index, Index) { return rows; }
 
 inline void multiply_range(const Product& product, Index begin, Index end) {
-  if ((begin = stream_range(product, begin, end)) == end) return;
+  if ((begin = (in_blocks(product.w->format) ? stream_blocks : stream_range)(product, begin, end)) == end) return;
   const Index cols = product.w->cols, passes = (product.count + kTileInputs - 1) / kTileInputs;
   for_each_tile(*product.w, begin, end, kTileWeights, [&]<class Rows>(const Rows& rows, Index first, Index count, Lookahead ahead) {
     constexpr Index kDirect = std::is_same_v<Rows, Bf16Rows> ? kTileInputs : 1;
@@ -204,13 +204,29 @@ inline void matrix_rows(const Matrix& w, const int32_t* ids, Index count, float*
   });
 }
 
-// Some of a row of `size` results, from `col` on, with their bias.
-INLINE Vec biased(const float* results, Index size, Index col, const Matrix& bias) {
-  const Vec values = load_some(results + col, size - col);
-  if (!bias.data) return values;
-  const auto at = [&](Index i) { return i < bias.cols ? load_plain(bias.data, bias.format, i) : Vec{}; };
-  const Vec added = bias.cols == size ? at(col) : evens(at(2 * col), at(2 * col + kLanes));
-  return Ints(lane_numbers()) < int32_t(size - col) ? values + added : Vec{};
+// The results of a matrix for one input. If `interleaved`, they are the odd or else the even ones of twice as many.
+struct Results {
+  const float* data;
+  Index size;
+  const Matrix* bias;
+  bool interleaved = false, odd = false;
+
+  // Those from `col` on, with their bias, and zeros past the end.
+  INLINE Vec at(Index col) const {
+    const auto some = [&](Index i) { return load_some(data + i, (size << interleaved) - i); };
+    const Vec values = !interleaved ? some(col) : odd ? odds(some(2 * col), some(2 * col + kLanes)) : evens(some(2 * col), some(2 * col + kLanes));
+    if (!bias->data) return values;
+    const auto added = [&](Index i) { return i < bias->cols ? load_plain(bias->data, bias->format, i) : Vec{}; };
+    const Vec total = values + (bias->cols == size ? added(col) : evens(added(2 * col), added(2 * col + kLanes)));
+    return Ints(lane_numbers()) < int32_t(size - col) ? total : Vec{};
+  }
+};
+
+// Gate and up as one matrix, if their rows alternate. Taken one by one, each would fetch half of the other for nothing.
+inline std::optional<Matrix> woven(const Matrix& gate, const Matrix& up) {
+  const bool alternate = gate.format == Format::mxfp4_interleaved && up.format == gate.format &&
+                         up.data == gate.data + gate.cols / 2 && up.scales == gate.scales + gate.cols / kGroup;
+  return alternate ? std::optional(Matrix{Format::mxfp4, 2 * gate.rows, gate.cols, gate.data, gate.scales}) : std::nullopt;
 }
 
 // Pair p is input row rows[p] through expert chosen[p]. Pairs are grouped by expert, so its weights are read once.
@@ -228,26 +244,32 @@ inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const
     const float* inputs = split_inputs(count << twice, width, [&](Index i) {
       return std::pair(x + rows[batch[i % count]] * width, i < count ? &expert_of(i).gate : &expert_of(i - count).up);
     });
-    float *gates = scratch(Scratch::hidden, 2 * count * hidden), *ups = gates + count * hidden;
-    float* gated = scratch(Scratch::gated, count * split_stride(hidden));
+    float *results = scratch(Scratch::hidden, 2 * count * hidden), *gated = scratch(Scratch::gated, count * split_stride(hidden));
     std::vector<Product> widening, narrowing;
+    std::vector<std::pair<Results, Results>> halves;
+    std::forward_list<Matrix> joined;
     for (Index begin = 0, end = 0; begin < count; begin = end) {
       while (end < count && chosen[batch[end]] == chosen[batch[begin]]) ++end;
       const Expert& expert = expert_of(begin);
-      widening.push_back({&expert.gate, inputs + begin * split_stride(width), end - begin, gates + begin * hidden});
-      widening.push_back({&expert.up, inputs + (begin + twice * count) * split_stride(width), end - begin, ups + begin * hidden});
-      narrowing.push_back({&expert.down, gated + begin * split_stride(hidden), end - begin, out, batch + begin});
+      const Index some = end - begin;
+      const auto both = woven(expert.gate, expert.up);
+      float *gates = results + 2 * begin * hidden, *ups = both ? gates : gates + some * hidden;
+      widening.push_back({both ? &joined.emplace_front(*both) : &expert.gate, inputs + begin * split_stride(width), some, gates});
+      if (!both) widening.push_back({&expert.up, inputs + (begin + twice * count) * split_stride(width), some, ups});
+      narrowing.push_back({&expert.down, gated + begin * split_stride(hidden), some, out, batch + begin});
+      for (Index i = 0, apart = both ? 2 * hidden : hidden; i < some; ++i)
+        halves.push_back({{gates + i * apart, hidden, &expert.gate_bias, bool(both)}, {ups + i * apart, hidden, &expert.up_bias, bool(both), true}});
     }
     multiply_all(widening);
     parallel_rows(count, hidden, [&](Index i) {
-      const Expert& expert = expert_of(i);
-      split_row(hidden, order_of(expert.down), gated + i * split_stride(hidden), [&](Index col) {
-        return activated(biased(gates + i * hidden, hidden, col, expert.gate_bias), gate, biased(ups + i * hidden, hidden, col, expert.up_bias));
-      });
+      split_row(hidden, order_of(expert_of(i).down), gated + i * split_stride(hidden),
+                [&](Index col) { return activated(halves[i].first.at(col), gate, halves[i].second.at(col)); });
     });
     multiply_all(narrowing);
-    for (Index i = 0; i < count; ++i)
-      for (Index col = 0; expert_of(i).down_bias.data && col < width; col += kLanes)
-        store_some(out + batch[i] * width + col, biased(out + batch[i] * width, width, col, expert_of(i).down_bias), width - col);
+    for (Index i = 0; i < count; ++i) {
+      float* row = out + batch[i] * width;
+      const Results down{row, width, &expert_of(i).down_bias};
+      for (Index col = 0; down.bias->data && col < width; col += kLanes) store_some(row + col, down.at(col), width - col);
+    }
   }
 }

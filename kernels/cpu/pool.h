@@ -1,4 +1,4 @@
-// The worker threads that all kernels share.
+// The worker threads and the memory that all kernels share.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +16,12 @@ void run_tasks(Index count, void (*task)(const void*, Index), const void* contex
 // Memory of the calling thread, 64-byte aligned and kept between calls. Each purpose has its own.
 enum class Scratch { inputs, hidden, gated, panel, scales, scores, count };
 float* scratch(Scratch purpose, Index floats);
+
+// Every half-precision value. Looking a block's scale up here leaves the vector units to its weights.
+extern const struct Halves {
+  float values[1 << 16];
+  Halves();
+} kHalves;
 
 template <class Task>
 void parallel_for(Index count, const Task& task) {

@@ -30,7 +30,6 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Four = float __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
 using Bytes = uint8_t __attribute__((vector_size(16)));
-using Chunk = uint32_t __attribute__((vector_size(kLanes < 8 ? 16 : 32)));
 using Sixteen = std::array<Vec, 16 / kLanes>;
 
 template <class T = Vec>
@@ -77,12 +76,11 @@ INLINE Bits lane_numbers() {
 //   expand_block(...)     64 BF16 values from one block of the lossless form
 //   signed_bytes(p)       16 of them, as floats
 //   look_up(table, codes) table[codes[i]], for codes below 16; AVX-512 has no need of it
-//   load_f16, splat_f16   kLanes half-precision values, or one in every lane
+//   load_f16(p)           kLanes half-precision values
 #if defined(FIREWING_AVX512)
 
 INLINE Sixteen signed_bytes(const void* from) { return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)))}; }
 INLINE Vec load_f16(const uint8_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-INLINE Vec splat_f16(const uint8_t* from) { return _mm512_cvtph_ps(_mm256_set1_epi16(load<int16_t>(from))); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b), cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
@@ -117,7 +115,6 @@ INLINE Sixteen signed_bytes(const void* from) {
 }
 INLINE Bytes look_up(Bytes table, Bytes codes) { return Bytes(_mm_shuffle_epi8(__m128i(table), __m128i(codes))); }
 INLINE Vec load_f16(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-INLINE Vec splat_f16(const uint8_t* from) { return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(from))); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
   const Vec all = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
@@ -172,7 +169,6 @@ INLINE Sixteen signed_bytes(const void* from) {
 }
 INLINE Bytes look_up(Bytes table, Bytes codes) { return vqtbl1q_u8(table, codes); }
 INLINE Vec load_f16(const uint8_t* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
-INLINE Vec splat_f16(const uint8_t* from) { return splat(load<float16_t>(from)); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Four sums(Vec a, Vec b, Vec c, Vec d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
 INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* out) {
@@ -200,7 +196,6 @@ INLINE Vec load_f16(const uint8_t* from) {
   const Bits normal = (size << 13) + (112 << 23), special = normal + (112 << 23);
   return Vec(sign | (size < 0x400 ? Bits(to_float(size) * 0x1p-24f) : size >= 0x7C00 ? special : normal));
 }
-INLINE Vec splat_f16(const uint8_t* from) { return splat(load_f16(from)[0]); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = evens(a, b) + odds(a, b), cd = evens(c, d) + odds(c, d);

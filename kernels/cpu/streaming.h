@@ -4,7 +4,8 @@
 // is thus read strictly in order, which the processor's own prefetcher follows better than four rows side by side.
 // Each output takes its terms in the order of matmul.h, so it does not matter which of the two computes it.
 
-constexpr Index kStreamInputs = kTileInputs, kRun = kLosslessBlock, kRunSteps = kRun / kStep;
+constexpr Index kStreamRows = 4, kStreamInputs = kTileInputs, kRun = kLosslessBlock, kRunSteps = kRun / kStep;
+constexpr Index kAhead = 3072;  // bytes between a quarter's prefetches and its loads
 
 // One cache line is added so that neighbouring rows do not fall into the same cache sets.
 inline Index split_stride(Index cols) { return round_up(cols, kStep) * (2 + kRoundsInputs) / 2 + 16; }
@@ -165,7 +166,6 @@ void stream_rows(const Product& product, Index begin, Index end) {
 inline Index stream_range(const Product& product, Index begin, Index end) {
   const Matrix& w = *product.w;
   end -= (end - begin) % kStreamRows;
-  if (in_blocks(w.format) && product.count == 1) return block_kernels(w.format).stream(w, product.inputs, begin, end, product.result(0)), end;
   if (product.count > kStreamInputs || w.cols % kRun || begin == end) return begin;
   const int bits = w.format == Format::affine && w.group >= kRun ? w.bits : 0;
   if (w.format == Format::bf16) stream_rows<Bf16Stream>(product, begin, end);
