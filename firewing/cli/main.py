@@ -40,13 +40,14 @@ def _with_norms(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), option])  # type: ignore[attr-defined]
     return run
 
-# %% ../../nbs/cli/main.ipynb #6790d0b4
+# %% ../../nbs/cli/main.ipynb #642a42e5
 _MODULES = {
     "generate": "generate tokenize",
     "chat": "chat",
     "serve": "serve",
     "prefixes": "prefixes",
     "plan": "plan",
+    "models": "models pull",
     "doctor": "doctor",
     "checkpoints": "census lock verify pack twin",
     "evidence": "check score bench gates publish figures",
