@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_c
 SMALL_MODELS = ["granite-small", "qwen-small", "qwen-odd", "qwen-long"]
 FAMILY_MODELS = ["qwen35-small", "gpt-oss-small", "gemma4-small", "qwen3-small"]
 
+os.environ["FIREWING_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ["FIREWING_KEEP_PREFIXES"] = "off"  # the tests that want them turn them on, in a folder of their own
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -188,8 +188,8 @@ def test_other_kinds_of_quantization_and_wrong_shapes_are_refused(tmp_path):
         firewing.load(save(tmp_path / "cut", tensors | {scales: tensors[scales][1:]}))
     with pytest.raises(CheckpointError, match="lacks the tensor lm_head.biases"):
         firewing.load(save(tmp_path / "bare", {key: it for key, it in tensors.items() if key != biases}))
-    edit_json(theirs / "config.json", lambda config: config["quantization"].update(mode="mxfp4"))
-    with pytest.raises(CheckpointError, match="unsupported quantization 'mxfp4'"):
+    edit_json(theirs / "config.json", lambda config: config["quantization"].update(mode="nvfp4"))
+    with pytest.raises(CheckpointError, match="unsupported quantization 'nvfp4'"):
         firewing.load(theirs)
 
 

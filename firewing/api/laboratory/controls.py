@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['refuse_overwriting', 'forced_ids', 'identity', 'Controls']
 
-# %% ../../../nbs/api/laboratory/controls.ipynb #ae9c8ec5
+# %% ../../../nbs/api/laboratory/controls.ipynb #d6450d27
 import hashlib
 import json
 import os
@@ -22,12 +22,13 @@ from .captures import CaptureWriter
 from ..options import Options
 from ...base.errors import RequestError, quoted
 from ...checkpoint.catalog import Catalog
+from ...checkpoint.gguf import home_of
 from ...checkpoint.lock import hub_origin
 from ...decode.drafts import MAX_ROWS
 from ...decode.loop import Request, Window
 from ...loading.blueprint import Blueprint
 
-# %% ../../../nbs/api/laboratory/controls.ipynb #03f5a9e6
+# %% ../../../nbs/api/laboratory/controls.ipynb #b6c92404
 def _path(name: Any) -> Path | None:
     return Path(os.path.expanduser(name)) if isinstance(name, str | os.PathLike) else None
 
@@ -35,7 +36,9 @@ def _path(name: Any) -> Path | None:
 def refuse_overwriting(files: Mapping[str, Any], checkpoints: Sequence[Catalog] = ()) -> None:
     """Refuse a trace or capture that is another of these files, or one of a checkpoint's."""
     paths = [(name, path) for name, value in files.items() if (path := _path(value))]
-    own = [path for catalog in checkpoints for path in catalog.folder.iterdir() if ".jsonl" not in path.suffixes]
+    own = [
+        path for catalog in checkpoints for path in home_of(catalog.folder).iterdir() if ".jsonl" not in path.suffixes
+    ]
     for name, output in [(name, path) for name, path in paths if name in ("trace", "capture")]:
         for other, path in paths + [("the checkpoint", path) for path in own if name == "capture"]:
             same = output.samefile(path) if output.exists() and path.exists() else output.resolve() == path.resolve()
