@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['BILLING', 'KEEP_ALL', 'IDLE_VALUES', 'ERRORS', 'DELTAS', 'Messages', 'MessageTokens']
 
-# %% ../../../nbs/server/protocols/messages.ipynb #48fe7ae6
+# %% ../../../nbs/server/protocols/messages.ipynb #7a076a3a
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -20,7 +20,7 @@ from firewing.server.protocols.blocks import (
     BlockProtocol,
     History,
     function,
-    introduction,
+    keeping_thoughts,
     offered,
     sealed,
     unsealed,
@@ -49,14 +49,14 @@ def _choice(choice: Json | None) -> Json:
             raise RequestError(f"tool_choice is {quoted(choice)}, but must be auto, any, none, or tool with a name.")
     return {"tool_choice": chosen, "parallel_tool_calls": not typed(choice, "disable_parallel_tool_use", bool)}
 
-# %% ../../../nbs/server/protocols/messages.ipynb #38a21689
+# %% ../../../nbs/server/protocols/messages.ipynb #1e0f1862
 def _blocks(content: Any, where: str) -> list[Any]:
     if not isinstance(content, str | list):
         raise RequestError(f"{where} must be text or a list of blocks.")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _part(block: Any, tools: list[Json], where: str) -> str | Json:
+def _part(block: Any, history: History, tools: dict[str, Json], where: str) -> str | Json:
     match block:
         case {"type": "text", "text": str(text)}:
             return text
@@ -67,20 +67,18 @@ def _part(block: Any, tools: list[Json], where: str) -> str | Json:
         case {"type": "image", "source": dict(source)}:
             return media("image", source.get("url"), where)
         case {"type": "tool_reference", "tool_name": name} | {"type": "tool_addition", "tool": {"name": name}}:
-            if found := [tool for tool in tools if tool["function"]["name"] == name]:
-                return introduction(found[0])
+            if isinstance(name, str) and name in tools:
+                return history.introduce(tools[name])
             raise RequestError(f"{where} loads the tool {quoted(name)}, which is not among the tools.")
         case {"type": "tool_addition", "tool": {"definition": definition}}:
-            added = _tool(definition)
-            if all(tool["function"]["name"] != added["function"]["name"] for tool in tools):
-                tools.append(added | {"defer_loading": True})
-            return introduction(added)
+            added = _tool(definition) | {"defer_loading": True}
+            return history.introduce(tools.setdefault(definition["name"], added))
         case {"type": "tool_removal", "tool": {"name": str(name)}}:
             return f"You can no longer call the tool {name}."
     raise RequestError(f"{where} has the block {quoted(block, 60)}, which this server cannot read there.")
 
-# %% ../../../nbs/server/protocols/messages.ipynb #c622da4b
-def _add_turn(history: History, role: str, blocks: list[Any], tools: list[Json], where: str) -> None:
+# %% ../../../nbs/server/protocols/messages.ipynb #8d1e02a7
+def _add_turn(history: History, role: str, blocks: list[Any], tools: dict[str, Json], where: str) -> None:
     parts = []
     for block in blocks:
         match role, block:
@@ -93,33 +91,30 @@ def _add_turn(history: History, role: str, blocks: list[Any], tools: list[Json],
             case "assistant", _:
                 raise RequestError(f"{where} has the block {quoted(block, 60)}, but not text, thinking or tool_use.")
             case "user", {"type": "tool_result", "tool_use_id": str(call)}:
-                result = [_part(it, tools, where) for it in _blocks(block.get("content") or "", f"{where}: a result")]
+                inner = _blocks(block.get("content") or "", f"{where}: the content of a tool_result")
+                result = [_part(each, history, tools, where) for each in inner]
                 history.say("tool", ["Error:" * bool(typed(block, "is_error", bool)), *result], tool_call_id=call)
             case _:
-                parts.append(_part(block, tools, where))
+                parts.append(_part(block, history, tools, where))
     if any(parts):
         history.say(role, parts)
 
-# %% ../../../nbs/server/protocols/messages.ipynb #f38e5f5b
+# %% ../../../nbs/server/protocols/messages.ipynb #ddb51300
 BILLING = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*", re.IGNORECASE)
 
 
-def _history(body: Json, tools: list[Json]) -> History:
+def _history(body: Json, tools: dict[str, Json]) -> list[Json]:
     history, messages = History(), typed(body, "messages", list)
     roles = [message.get("role") if isinstance(message, dict) else None for message in messages or ()]
     if not roles or any(role not in ("user", "assistant", "system") for role in roles):
         raise RequestError("messages must be a list of at least one object, whose role is user, assistant or system.")
-    system = [_part(block, tools, "system") for block in _blocks(body.get("system", ""), "system")]
+    system = [_part(block, history, tools, "system") for block in _blocks(body.get("system", ""), "system")]
     if any(system := [BILLING.sub("", part) if isinstance(part, str) else part for part in system]):
         history.say("system", system)
     for role, run in groupby(enumerate(messages, start=1), lambda pair: pair[1]["role"]):
         turn = [(number, _blocks(it.get("content"), f"The content of message {number}")) for number, it in run]
         _add_turn(history, role, [block for _, blocks in turn for block in blocks], tools, f"Message {turn[0][0]}")
-    if history and history[-1] == {"role": "assistant", "content": ""}:
-        history.pop()
-    if not history:
-        raise RequestError("The prompt is empty.")
-    return history
+    return history.messages()
 
 # %% ../../../nbs/server/protocols/messages.ipynb #084192eb
 KEEP_ALL = [{"edits": [{"type": "clear_thinking_20251015", "keep": keep}]} for keep in ("all", {"type": "all"})]
@@ -176,7 +171,7 @@ def _content(block: Block, hidden: bool) -> Json:
         return dict(type="thinking", thinking=block.text * (not hidden), signature=sealed(block.text * hidden))
     return dict(type="text", text=block.text)
 
-# %% ../../../nbs/server/protocols/messages.ipynb #94abc87f
+# %% ../../../nbs/server/protocols/messages.ipynb #e066114b
 DELTAS = {"thought": ("thinking", "thinking"), "text": ("text", "text"), "call": ("input_json", "partial_json")}
 
 
@@ -185,11 +180,14 @@ class Messages(BlockProtocol):
 
     @classmethod
     def read(cls, body: Json, arguments: Collection[str] = ()) -> Ask:
-        history = _history(body, tools := list(map(_tool, typed(body, "tools", list) or ())))
-        continued = history[-1]["role"] == "assistant"
-        options = _options(body) | dict(tools=offered(tools), continue_final_message=continued)
+        given = list(map(_tool, typed(body, "tools", list) or ()))
+        if len(tools := {tool["function"]["name"]: tool for tool in given}) < len(given):
+            raise RequestError("Two tools have the same name.")
+        messages, options = _history(body, tools), _options(body)
+        options |= dict(tools=offered([*tools.values()]), continue_final_message=messages[-1]["role"] == "assistant")
+        options |= keeping_thoughts(True, arguments) if body.get("context_management") in KEEP_ALL else {}
         hidden = body.get("thinking", {}).get("display") == "omitted"
-        return Ask(history, options, bool(typed(body, "stream", bool)), {"hidden": hidden})
+        return Ask(messages, options, bool(typed(body, "stream", bool)), {"hidden": hidden})
 
     @staticmethod
     def error(refusal: Refusal) -> Json:
@@ -232,8 +230,8 @@ class Messages(BlockProtocol):
         stop = _stop(reply, self.ask.options["max_tokens"])
         return self._message() | dict(content=content, usage=usage) | stop | ours(reply)
 
-# %% ../../../nbs/server/protocols/messages.ipynb #afd1d57e
+# %% ../../../nbs/server/protocols/messages.ipynb #f26ee7bc
 class MessageTokens(Messages):
     @classmethod
     def read(cls, body: Json, arguments: Collection[str] = ()) -> Ask:
-        return replace(super().read(body), stream=False, counting=True)
+        return replace(super().read(body, arguments), stream=False, counting=True)

@@ -1,0 +1,138 @@
+"""The routes in this process, with answers that a test dictates, and the official packages as their clients."""
+
+import json
+import re
+import shutil
+import threading
+
+import anthropic
+import openai
+import pydantic
+import tokenizers
+from conftest import FIXTURES
+from fastapi.testclient import TestClient
+from openai.types.responses import Response, ResponseStreamEvent
+
+from firewing.server.app import build_app
+from firewing.server.exchange import Limits
+from firewing.server.worker import Line, Worker
+
+KEY, MESSAGES, RESPONSES = "sesame", "/v1/messages", "/v1/responses"
+TEMPLATE = """
+{%- if tools %}{{ '<|im_start|>tools\\nCall as <tool_call><function=NAME>.\\n' ~ tools | tojson ~ '<|im_end|>\\n' }}
+{%- endif %}
+{%- for m in messages %}
+    {{- '<|im_start|>' ~ m.role ~ '\\n' }}
+    {%- if m.reasoning_content and preserve_thinking is not false %}
+        {{- '<think>\\n' ~ m.reasoning_content ~ '\\n</think>\\n\\n' }}
+    {%- endif %}
+    {{- m.content }}
+    {%- for call in m.tool_calls or [] %}
+        {{- '\\n\\n' * (m.content != '') ~ '<tool_call>\\n<function=' ~ call.function.name ~ '>\\n' }}
+        {%- for k, v in call.function.arguments.items() %}{{ '<parameter=' ~ k ~ '>\\n' ~ v ~ '\\n</parameter>\\n' }}
+        {%- endfor %}
+        {{- '</function>\\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' ~ '<think>\\n' * (enable_thinking is true) }}{% endif %}
+""".strip()
+
+
+def speaking(
+    folder, template=TEMPLATE, markers=("<think>", "</think>", "<tool_call>", "</tool_call>"), base="qwen-vision"
+):
+    """A miniature with a template that knows tools."""
+    shutil.copytree(FIXTURES / base, folder)
+    (folder / "chat_template.jinja").write_text(template)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(list(markers))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def call(name, **arguments):
+    written = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{written}</function>\n</tool_call>"
+
+
+class Routes(Line):
+    """Answers each job on a thread of its own, `delay` seconds after it comes."""
+
+    def __init__(self, model, limits=Limits(keep_alive=60)):  # noqa: B008
+        super().__init__()
+        self.model, self.delay, self.prompt = model, 0, None
+        self.worker = Worker(model, "small", {"reuse_prefix": True, "draft": "none"})
+        app = build_app(self.worker, self, set(), KEY, limits, ["*"])
+        self.http = TestClient(app, headers={"x-api-key": KEY})
+        options = dict(api_key=KEY, max_retries=0, _strict_response_validation=True)
+        self.anthropic = anthropic.Anthropic(base_url="http://testserver", http_client=TestClient(app), **options)
+        self.openai = openai.OpenAI(base_url="http://testserver/v1", http_client=TestClient(app), **options)
+
+    def add(self, job):
+        def send(event, onward=job.send):
+            if reply := getattr(event, "reply", None):
+                self.prompt = self.model.decode(reply.prompt_ids)
+            onward(event)
+
+        job.send = send
+        threading.Timer(self.delay, self.worker.answer, [job]).start()
+
+    def say(self, text, end="<|im_end|>"):
+        """Dictate the next answer."""
+        self.worker.forced = [None] * self.worker.runtime.requests + [self.model.encode(text + end)]
+        return self
+
+    def events(self, path, body):
+        """The events of a stream, each checked against its package's type."""
+        response = self.http.post(path, json=body | {"stream": True})
+        assert response.status_code == 200, response.text
+        found = re.findall(r"event: (.*)\ndata: (.*)\n\n", response.text)
+        assert "".join(f"event: {name}\ndata: {data}\n\n" for name, data in found) == response.text
+        events = [json.loads(data) for _, data in found]
+        assert [event["type"] for event in events] == [name for name, _ in found]
+        for event in events:
+            if event != {"type": "ping"}:  # the package has no type for it
+                EVENT_TYPES[path].validate_python(event)
+        return events
+
+    def both(self, path, body, text, end="<|im_end|>"):
+        """The whole answer, once the package has put the same one together from a stream."""
+        body = {"model": "any"} | body
+        whole = self.say(text, end).http.post(path, json=body)
+        assert whole.status_code == 200, whole.text
+        events = self.say(text, end).events(path, body)
+        if path == MESSAGES:
+            anthropic.types.Message.model_validate(whole := whole.json())
+            with self.say(text, end).anthropic.messages.stream(
+                model="", messages=[], max_tokens=1, extra_body=body
+            ) as s:
+                assert comparable(s.get_final_message().to_dict()["content"]) == comparable(whole["content"])
+            assert events[-2]["delta"] == {name: whole[name] for name in ("stop_reason", "stop_sequence")}
+        else:
+            Response.model_validate(whole := whole.json())
+            with self.say(text, end).openai.responses.stream(model="", input="", extra_body=body) as stream:
+                assert list(stream)[-1].type == events[-1]["type"] == f"response.{whole['status']}"
+            assert comparable(events[-1]["response"]["output"]) == comparable(whole["output"])
+            assert_items_add_up(events)
+        return whole
+
+
+EVENT_TYPES = {
+    MESSAGES: pydantic.TypeAdapter(anthropic.types.RawMessageStreamEvent | anthropic.types.ErrorResponse),
+    RESPONSES: pydantic.TypeAdapter(ResponseStreamEvent),
+}
+
+
+def comparable(blocks):
+    return [{k: v for k, v in block.items() if k not in ("id", "call_id") and v is not None} for block in blocks]
+
+
+def assert_items_add_up(events):
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    for index, item in enumerate(events[-1]["response"]["output"]):
+        first, *inner, last = (event for event in events if event.get("output_index") == index)
+        assert (first["type"], first["item"]["id"], last["item"]) == ("response.output_item.added", item["id"], item)
+        text = item["content"][0]["text"] if "content" in item else item.get("input", item.get("arguments"))
+        assert {event["item_id"] for event in inner} <= {item["id"]}
+        assert item["type"] == "tool_search_call" or "".join(event.get("delta", "") for event in inner) == text
