@@ -39,15 +39,18 @@ TEMPLATE = """
 """.strip()
 
 
-def speaking(
-    folder, template=TEMPLATE, markers=("<think>", "</think>", "<tool_call>", "</tool_call>"), base="qwen-vision"
-):
-    """A miniature with a template that knows tools."""
-    shutil.copytree(FIXTURES / base, folder)
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+WORDS = ["\n<function=", "<parameter=", "\n</parameter>\n", "</function>\n", "Look first.", "I will mend it."]
+
+
+def speaking(folder, template=TEMPLATE, markers=MARKERS, end="<|im_end|>"):
+    """A miniature with a template that knows tools. Its few long tokens keep dictated answers short."""
+    shutil.copytree(FIXTURES / "qwen-vision", folder)
     (folder / "chat_template.jinja").write_text(template)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(list(markers))
+    tokenizer.add_tokens([*markers, *WORDS])
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.token_to_id(end)}))
     return folder
 
 
@@ -61,18 +64,18 @@ class Routes(Line):
 
     def __init__(self, model, limits=Limits(keep_alive=60)):  # noqa: B008
         super().__init__()
-        self.model, self.delay, self.prompt = model, 0, None
+        self.model, self.delay = model, 0
         self.worker = Worker(model, "small", {"reuse_prefix": True, "draft": "none"})
         app = build_app(self.worker, self, set(), KEY, limits, ["*"])
-        self.http = TestClient(app, headers={"x-api-key": KEY})
-        options = dict(api_key=KEY, max_retries=0, _strict_response_validation=True)
-        self.anthropic = anthropic.Anthropic(base_url="http://testserver", http_client=TestClient(app), **options)
-        self.openai = openai.OpenAI(base_url="http://testserver/v1", http_client=TestClient(app), **options)
+        self.http, self.wire = TestClient(app, headers={"x-api-key": KEY}), TestClient(app)
+        options = dict(http_client=self.wire, api_key=KEY, max_retries=0, _strict_response_validation=True)
+        self.anthropic = anthropic.Anthropic(base_url="http://testserver", **options)
+        self.openai = openai.OpenAI(base_url="http://testserver/v1", **options)
 
     def add(self, job):
         def send(event, onward=job.send):
             if reply := getattr(event, "reply", None):
-                self.prompt = self.model.decode(reply.prompt_ids)
+                self.reply, self.prompt = reply, self.model.decode(reply.prompt_ids)
             onward(event)
 
         job.send = send
@@ -84,38 +87,39 @@ class Routes(Line):
         return self
 
     def events(self, path, body):
-        """The events of a stream, each checked against its package's type."""
-        response = self.http.post(path, json=body | {"stream": True})
-        assert response.status_code == 200, response.text
-        found = re.findall(r"event: (.*)\ndata: (.*)\n\n", response.text)
-        assert "".join(f"event: {name}\ndata: {data}\n\n" for name, data in found) == response.text
-        events = [json.loads(data) for _, data in found]
-        assert [event["type"] for event in events] == [name for name, _ in found]
-        for event in events:
-            if event != {"type": "ping"}:  # the package has no type for it
-                EVENT_TYPES[path].validate_python(event)
-        return events
+        return checked_events(path, self.http.post(path, json=body | {"stream": True}))
 
     def both(self, path, body, text, end="<|im_end|>"):
         """The whole answer, once the package has put the same one together from a stream."""
-        body = {"model": "any"} | body
-        whole = self.say(text, end).http.post(path, json=body)
-        assert whole.status_code == 200, whole.text
-        events = self.say(text, end).events(path, body)
+        whole, raw = self.say(text, end).http.post(path, json=body).json(), []
+        self.say(text, end).wire.event_hooks = {"response": [lambda response: raw.append(response) or response.read()]}
         if path == MESSAGES:
-            anthropic.types.Message.model_validate(whole := whole.json())
-            with self.say(text, end).anthropic.messages.stream(
-                model="", messages=[], max_tokens=1, extra_body=body
-            ) as s:
-                assert comparable(s.get_final_message().to_dict()["content"]) == comparable(whole["content"])
-            assert events[-2]["delta"] == {name: whole[name] for name in ("stop_reason", "stop_sequence")}
+            anthropic.types.Message.model_validate(whole)
+            with self.anthropic.messages.stream(model="", messages=[], max_tokens=1, extra_body=body) as stream:
+                streamed = stream.get_final_message().to_dict()
+            assert comparable(streamed["content"]) == comparable(whole["content"])
+            assert all(streamed[name] == whole[name] for name in ("stop_reason", "stop_sequence"))
+            assert checked_events(path, raw[0])[-1] == {"type": "message_stop"}
         else:
-            Response.model_validate(whole := whole.json())
-            with self.say(text, end).openai.responses.stream(model="", input="", extra_body=body) as stream:
-                assert list(stream)[-1].type == events[-1]["type"] == f"response.{whole['status']}"
+            Response.model_validate(whole)
+            with self.openai.responses.stream(model="", input="", extra_body=body) as stream:
+                assert list(stream)[-1].type == f"response.{whole['status']}"
+            assert_items_add_up(events := checked_events(path, raw[0]))
             assert comparable(events[-1]["response"]["output"]) == comparable(whole["output"])
-            assert_items_add_up(events)
         return whole
+
+
+def checked_events(path, response):
+    """The events of a stream, each checked against its package's type."""
+    assert response.status_code == 200, response.text
+    found = re.findall(r"event: (.*)\ndata: (.*)\n\n", response.text)
+    assert "".join(f"event: {name}\ndata: {data}\n\n" for name, data in found) == response.text
+    events = [json.loads(data) for _, data in found]
+    assert [event["type"] for event in events] == [name for name, _ in found]
+    for event in events:
+        if event != {"type": "ping"}:  # the package has no type for it
+            EVENT_TYPES[path].validate_python(event)
+    return events
 
 
 EVENT_TYPES = {

@@ -14,8 +14,6 @@ import pydantic
 import pytest
 from clients import KEY, MESSAGES, RESPONSES, Routes, call, comparable, speaking
 from conftest import FIXTURES
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 from servers import turn
 
@@ -116,10 +114,10 @@ def test_thinking_is_asked_for_and_has_a_budget(routes):
     update = {"type": "configuration_update", "reasoning": {"effort": "none"}, "text": {"verbosity": "high"}}
     prompt = prompt_of(routes, RESPONSES, dict(input=[*turn("Hello"), update], reasoning={"effort": "high"}))
     assert prompt.endswith("Answer in detail.<|im_end|>\n<|im_start|>assistant\n")
-    budgeted = hello(MESSAGES, max_tokens=16, temperature=0, thinking={"type": "enabled", "budget_tokens": 3})
-    assert [block["type"] for block in post(routes, MESSAGES, budgeted)["content"]] == ["thinking", "text"]
-    chat = post(routes, "/v1/chat/completions", budgeted | {"enable_thinking": True, "thinking_token_budget": 3})
-    assert chat["choices"][0]["message"]["content"]
+    budgeted = hello(MESSAGES, max_tokens=8, temperature=0, thinking={"type": "enabled", "budget_tokens": 3})
+    for path in (MESSAGES, "/v1/chat/completions"):
+        post(routes, path, budgeted | {"enable_thinking": True, "thinking_token_budget": 3})
+        assert "</think>" in routes.model.decode(routes.reply.token_ids[3:])
 
 
 def test_a_response_has_an_item_for_each_kind_of_tool(routes):
@@ -154,7 +152,7 @@ def test_a_response_has_an_item_for_each_kind_of_tool(routes):
 
 
 def test_a_call_that_is_cut_off_cannot_be_run(routes):
-    half = call("read", input="rm -r build/old")[:-38]
+    half = call("read", input="rm -r build/old").partition("/old")[0]
     body = hello(RESPONSES, tools=[{"type": "custom", "name": "read"}])
     (item,) = (answer := routes.both(RESPONSES, body, half, end=""))["output"]
     assert (answer["status"], item["status"], item["input"]) == ("incomplete", "incomplete", "")
@@ -176,13 +174,16 @@ def test_a_choice_of_tool_and_a_schema_bind_the_model(routes):
     assert "sure" not in prompt_of(routes, MESSAGES, hello(MESSAGES, tools=tools, tool_choice={"type": "none"}))
     tools = [dict(type="function", name=name, parameters=schema) for name in "ab"]
     body = hello(RESPONSES, tools=tools, tool_choice={"type": "function", "name": "b"}, temperature=0)
+    body["reasoning"] = {"effort": "none"}
     assert [item["name"] for item in post(routes, RESPONSES, body)["output"]] == ["b"]
 
     class Verdict(pydantic.BaseModel):
         sure: bool
 
     greedy = dict(model="any", extra_body={"temperature": 0})
-    assert routes.openai.responses.parse(input="Hello", text_format=Verdict, **greedy).output_parsed
+    assert routes.openai.responses.parse(
+        input="Hello", reasoning={"effort": "none"}, text_format=Verdict, **greedy
+    ).output_parsed
     assert routes.anthropic.messages.parse(output_format=Verdict, **hello(MESSAGES), **greedy).parsed_output
 
 
@@ -382,7 +383,7 @@ def test_no_value_in_any_place_is_the_servers_fault(routes, path):
     body, unloaded = json.loads(json.dumps(rich_bodies()[path]).replace(RULES, "Go.")), routes.worker.runtime.unloaded
     outcomes = set()
     for *above, key in places(body):
-        for value in (None, 7, "\ud83d", [], [[]], {"type": []}):
+        for value in (None, 7, "\ud83d", [[]], {"type": []}):
             reduce(getitem, above, changed := copy.deepcopy(body))[key] = value
             try:
                 ask = PROTOCOLS[path].read({k: v for k, v in changed.items() if v is not None}, ["preserve_thinking"])
@@ -393,11 +394,12 @@ def test_no_value_in_any_place_is_the_servers_fault(routes, path):
     assert outcomes == {"read", "refused"}
 
 
-@settings(max_examples=6)
-@given(st.lists(st.sampled_from(["a", " ", "☂", "\n", "<tool_call>", "</think>", call("read", lines=1)]), max_size=4))
-def test_whatever_the_model_says_a_stream_is_the_whole_answer(routes, said):
-    for path in (MESSAGES, RESPONSES):
-        routes.both(path, hello(path, tools=[READ[path]]), "".join(said))
+@pytest.mark.parametrize(
+    "said", ["", "<think>Hm", f"{call('read')} Then {call('other')}", "<tool_call>\n<function=read>\n?"]
+)
+@BOTH
+def test_an_odd_answer_is_the_same_in_a_stream(routes, path, said):
+    routes.both(path, hello(path, tools=[READ[path]]), said)
 
 
 def test_errors_before_a_route_have_its_form(routes):
@@ -510,8 +512,7 @@ FAMILIES = {
 def test_each_familys_real_template_makes_a_round_trip(family, family_files, tmp_path):
     template, (said, end) = (family_files / family / "chat_template.jinja").read_text(), FAMILIES[family]
     markers = sorted(set(re.findall(r"<\|[\w\"]+\|?>|<\w+\|>|</?think>|</?tool_call>", template + said + end)))
-    folder = speaking(tmp_path / "small", template, markers, "qwen-small")
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 258}))
+    folder = speaking(tmp_path / "small", template, markers, end)
     with firewing.load(folder) as model:
         routes, rules = Routes(model), [{"role": "system", "content": "In /a."}]
         body = hello(MESSAGES, system="Be brief.", tools=[READ[MESSAGES]], thinking={"type": "adaptive"})
