@@ -56,10 +56,13 @@ def events(text):
 
 
 @contextmanager
-def serving(*arguments, key=None):
+def serving(*arguments, key=None, cache=None):
     command = [sys.executable, "-c", "from firewing.cli.main import main; main()", "serve", "--port", "0", "--json"]
     env = {name: value for name, value in os.environ.items() if name != "FIREWING_API_KEY"}
     env |= {"PYTHONPATH": str(ROOT)} | ({"FIREWING_API_KEY": key} if key else {})
+    if cache:  # prefixes go there, as they do by default
+        env["FIREWING_CACHE"] = str(cache)
+        del env["FIREWING_KEEP_PREFIXES"]
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     with subprocess.Popen([*command, *map(str, arguments)], env=env, **pipes) as process:
         try:

@@ -4,10 +4,11 @@ import json
 import re
 import shutil
 import threading
+from functools import cache
+from typing import get_args
 
 import anthropic
 import openai
-import pydantic
 import tokenizers
 from conftest import FIXTURES
 from fastapi.testclient import TestClient
@@ -118,14 +119,15 @@ def checked_events(path, response):
     assert [event["type"] for event in events] == [name for name, _ in found]
     for event in events:
         if event != {"type": "ping"}:  # the package has no type for it
-            EVENT_TYPES[path].validate_python(event)
+            event_types(path)[event["type"]].model_validate(event)
     return events
 
 
-EVENT_TYPES = {
-    MESSAGES: pydantic.TypeAdapter(anthropic.types.RawMessageStreamEvent | anthropic.types.ErrorResponse),
-    RESPONSES: pydantic.TypeAdapter(ResponseStreamEvent),
-}
+@cache
+def event_types(path):
+    union = anthropic.types.RawMessageStreamEvent if path == MESSAGES else ResponseStreamEvent
+    kinds = [*get_args(get_args(union)[0]), *[anthropic.types.ErrorResponse] * (path == MESSAGES)]
+    return {get_args(kind.model_fields["type"].annotation)[0]: kind for kind in kinds}
 
 
 def comparable(blocks):

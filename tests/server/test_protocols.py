@@ -442,6 +442,14 @@ def test_a_waiting_stream_is_kept_alive_and_can_still_fail(routes, path):
         list(api.create(model="any", stream=True, extra_body={"top_p": 7}, **hello(path)))
 
 
+def test_a_very_slow_message_has_more_than_pings(routes, monkeypatch):
+    monkeypatch.setattr("firewing.server.protocols.messages.ONLY_PINGS_SECONDS", 0)
+    slow = Routes(routes.model, Limits(keep_alive=0.01))
+    slow.delay = 0.3
+    assert slow.both(MESSAGES, hello(MESSAGES), "Hi")["content"] == [text("Hi")]
+    assert slow.say("Hi").events(MESSAGES, hello(MESSAGES))[3]["delta"] == text("", "text_delta")
+
+
 @BOTH
 def test_a_failure_in_mid_answer_ends_the_stream(routes, path, monkeypatch):
     def start(checked, real=routes.worker.runtime.start):

@@ -310,13 +310,18 @@ def test_request_k_takes_list_k_and_its_trace_replays(tmp_path):
     assert len(re.findall(r"firewing work: request \d.* trace windows [1-9]\d*, misses 0", logs[1])) == 3
 
 
-def test_open_requests_are_told_when_the_server_stops():
-    with serving("--model", SMALL) as server:
+def test_open_requests_are_told_when_the_server_stops_and_prefixes_outlive_it(tmp_path):
+    long = HELLO | {"messages": turn("Remember this. " * 40), "temperature": 0}
+    with serving("--model", SMALL, cache=tmp_path) as server:
+        first = server.ask(CHAT, long)[1]
         stream = server.send(CHAT, ENDLESS | {"stream": True}).getresponse()
         waiting = server.send(CHAT, HELLO)
         server.wait_for(2)
     assert "shutting down" in events(stream.read().decode())[-1]["error"]["message"]
     assert waiting.getresponse().status == 503
+    with serving("--model", SMALL, cache=tmp_path) as server:
+        assert server.ask(CHAT, long)[1]["choices"] == first["choices"]
+    assert "reused from disk (99%)" in server.log and "Remember" not in server.log
 
 
 def test_a_bad_command_ends_with_one_line(server, tmp_path):
@@ -386,10 +391,11 @@ def test_granite_follows_a_schema(real):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does a thread have a number that takes a signal")
-def test_an_idle_server_stops_whichever_thread_gets_the_signal():
-    with serving("--model", SMALL) as server:
-        assert server.ask(CHAT, HELLO)[0] == 200
+def test_an_idle_server_stops_whichever_thread_gets_the_signal(tmp_path):
+    with serving("--model", SMALL, "--keep-prefixes", "off", cache=tmp_path) as server:
+        assert server.ask(CHAT, HELLO | {"messages": turn("Forget this. " * 40)})[0] == 200
         threads = Path(f"/proc/{server.process.pid}/task").iterdir()
         listening = [int(it.name) for it in threads if re.search(r"SigBlk:\s0+\n", (it / "status").read_text())]
         os.kill(max(listening), signal.SIGTERM)
         assert server.process.wait(30) == 0
+    assert not list(tmp_path.glob("prefixes/*"))
