@@ -14,8 +14,8 @@ from typing import Any, TypedDict
 from ..base.errors import CheckpointError, RequestError, quoted
 from ..base.files import read_object
 from ..chat.shield import mended
-from ..chat.template import named_tokens, thinking_options
-from ..chat.tokenizer import MAX_TOP_LOGPROBS, Tokenizer
+from ..chat.template import thinking_options
+from ..chat.tokenizer import MAX_TOP_LOGPROBS
 from ..chat.tools import checked_choice, checked_format, checked_tools
 from ..decode.drafts import MAX_ROWS
 from ..decode.sampling import Sampling, check_number, default_sampling
@@ -184,8 +184,8 @@ class Options:
         diffusion = {**self.diffusion, **{name: given.pop(name) for name in SETTING_NAMES if name in given}}
         return replace(self, sampling=changed, diffusion=diffusion, **given)
 
-# %% ../../nbs/api/options.ipynb #2440d412
-def default_options(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None = None) -> Options:
+# %% ../../nbs/api/options.ipynb #a477e8c5
+def default_options(folder: Path, config: Mapping[str, Any]) -> Options:
     """The options that a checkpoint asks for."""
     file = folder / "generation_config.json"
     generation = read_object(file, CheckpointError) if file.exists() else {}
@@ -194,8 +194,7 @@ def default_options(folder: Path, config: Mapping[str, Any], tokenizer: Tokenize
     try:
         for token in (ids := ids if isinstance(ids, list) else [ids]):
             check_number("eos_token_id", token, 0, 2**31, whole=True)
-        end = tokenizer.backend.token_to_id(mended(named_tokens(folder).get("eos_token", ""))) if tokenizer else None
-        options = Options(default_sampling(generation), stop_ids=frozenset(ids if end is None else [*ids, end]))
+        options = Options(default_sampling(generation), stop_ids=frozenset(ids))
         return options.with_changes({"stop": generation.get("stop_strings", generation.get("stop"))})
     except RequestError as cause:
         raise CheckpointError(f"{file if generation else folder / 'config.json'}: {cause}") from cause

@@ -17,7 +17,7 @@ from ..base.files import as_shape, atomic_file, read_object
 VERSION_KEY, VERSION = "firewing_conversation", 1
 Message = dict[str, Any]
 
-# %% ../../nbs/cli/transcripts.ipynb #a105236d
+# %% ../../nbs/cli/transcripts.ipynb #f76f4210
 class _Message(Struct):
     role: Literal["system", "user", "assistant"]
     content: str | list[dict[str, Any]]
@@ -32,7 +32,8 @@ def read_transcript(path: Path) -> tuple[list[Message], list[Message]]:
     """The system message, if there is one, and the turns."""
     value = read_object(path, RequestError)
     if (version := value.get(VERSION_KEY, VERSION)) != VERSION:
-        raise RequestError(f"{path} has version {quoted(version)}, and this Firewing reads {VERSION}. Upgrade it.")
+        remedy = "Upgrade Firewing." if isinstance(version, int) and version > VERSION else f"Correct {VERSION_KEY}."
+        raise RequestError(f"{path} has version {quoted(version)}, and this Firewing reads {VERSION}. {remedy}")
     roles = [message.role for message in as_shape(value, _Transcript, path, RequestError).messages]
     first = int(roles[:1] == ["system"])
     for number, role in enumerate(roles[first:]):
@@ -42,7 +43,7 @@ def read_transcript(path: Path) -> tuple[list[Message], list[Message]]:
         raise RequestError(f"{path} ends with a message that has no answer. Take it out, and send it after /load.")
     return value["messages"][:first], value["messages"][first:]
 
-# %% ../../nbs/cli/transcripts.ipynb #94abccf9
+# %% ../../nbs/cli/transcripts.ipynb #01ab2e9b
 def write_transcript(path: Path, messages: list[Message]) -> None:
     if os.path.lexists(path):
         try:
@@ -53,6 +54,5 @@ def write_transcript(path: Path, messages: list[Message]) -> None:
             raise RequestError(f"{path} exists, and is not a saved conversation. Choose another name.")
     with atomic_file(path) as file:
         os.fchmod(file.fileno(), 0o600)
-        file.write(
-            json.dumps({VERSION_KEY: VERSION, "messages": messages}, indent=1, ensure_ascii=False).encode() + b"\n"
-        )
+        text = json.dumps({VERSION_KEY: VERSION, "messages": messages}, indent=1, ensure_ascii=False)
+        file.write(text.encode(errors="backslashreplace") + b"\n")

@@ -53,7 +53,7 @@ def _save(folder: PrefixFolder, shelves: list[Shelf], talk: Conversation, end: i
         parcel.write(folder)
     folder.touch([*needed, *(parcel.name for parcel in parcels)])
 
-# %% ../../nbs/decode/saved.ipynb #71ca62e8
+# %% ../../nbs/decode/saved.ipynb #611b2b4f
 class Saved:
     """One model's prefixes on the disk. `key()` stands for all that decides its states, the tokens apart."""
 
@@ -107,12 +107,17 @@ class Saved:
     def _find(self, opening: Opening, new: list[State], beyond: int, make_room: Callable[[int], None]) -> Found:
         shelves = self._shelves(opening, opening.keys, len(new))
         most = min(len(opening.keys) - 1, *(shelf.common for shelf in shelves))
-        end = most if all(map(only_rows, new)) else max((n for n in _marked(shelves) if n <= most), default=0)
+        end = (
+            most
+            if (anywhere := all(map(only_rows, new)))
+            else max((n for n in _marked(shelves) if n <= most), default=0)
+        )
         if (end - beyond) * WORTH_READING <= end:
             return Found(shelves[0].common, shelves[0].differs)
-        make_room(end)
+        make_room(room := len(opening.keys) if anywhere else end)  # a mark would pass spare room on to later requests
         texts = opening.ids, opening.ids[1:]  # a drafter's row holds the token that follows
         states = [
-            it.restore(state, ids, end, self.progress) for it, state, ids in zip(shelves, new, texts, strict=False)
+            it.restore(state, ids, end, room, self.progress)
+            for it, state, ids in zip(shelves, new, texts, strict=False)
         ]
         return Found(shelves[0].common, shelves[0].differs, states)

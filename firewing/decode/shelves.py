@@ -61,7 +61,7 @@ def _agreement(folder: PrefixFolder, name: str, tokens: np.ndarray) -> int:
         own = np.array(reader.header["tokens"][: len(tokens)])
     return int(np.append(own != tokens[: len(own)], True).argmax())
 
-# %% ../../nbs/decode/shelves.ipynb #c72c5f83
+# %% ../../nbs/decode/shelves.ipynb #bdb80df7
 def _span(rows: PositionRows, start: int, end: int) -> range:
     return range(max(0, start) // rows.stride, max(0, end) // rows.stride)
 
@@ -73,10 +73,10 @@ def _values(rows: PositionRows, span: range) -> np.ndarray:
     return np.array(rows.buffer, copy=False)[:, span.start : span.stop].swapaxes(0, 1)
 
 
-def _fill(rows: PositionRows, span: range, wanted: range, reader: PartReader, tokens: int) -> None:
-    """Read the next array, which holds `span`, and put its `wanted` part into rows for so many tokens."""
+def _fill(rows: PositionRows, span: range, wanted: range, reader: PartReader, state: State) -> None:
+    """Read the next array, which holds `span`, and put its `wanted` part into some of a state's rows."""
     values = reader.array([len(span), *rows.buffer.shape[::2]])[wanted.start - span.start : wanted.stop - span.start]
-    mx.eval(rows.write(wanted.start, values, capacity_for(tokens) // rows.stride))
+    mx.eval(rows.write(wanted.start, values, state.capacity // rows.stride))
 
 
 class Parcel(NamedTuple):
@@ -125,7 +125,7 @@ class Listing:
         """Whether the text parts from the nearest one that is here, rather than going on with it."""
         return bool(self.stretches) and self.common < min(len(self.tokens), self.stretches[-1].end)
 
-# %% ../../nbs/decode/shelves.ipynb #3960970d
+# %% ../../nbs/decode/shelves.ipynb #35873b18
 STRETCH = 512
 
 
@@ -150,28 +150,30 @@ class Shelf(Listing):
         header["arrays"] = [(array.shape, np.array(array, copy=False).dtype.name) for array in arrays]
         return Parcel(f"{end}-{hashes_at(self.key, self.tokens, [end])[end]}.mark", opening_of(header), spans, arrays)
 
-    def restore(self, new: State, ids: Sequence[int], end: int, progress: Progress = no_progress) -> State:
-        """The state after `end` tokens, given a `new` one. `ids` are those of its rows."""
+    def restore(
+        self, new: State, ids: Sequence[int], end: int, room: int = 0, progress: Progress = no_progress
+    ) -> State:
+        """The state after `end` tokens, given a `new` one. `ids` are those of its rows, which have `room` for more."""
         layers = [{name: copy.copy(memory) for name, memory in layer.items()} for layer in new.layers]
-        state, done = State(layers, list(ids[:end]), end, capacity_for(end)), 0
+        state, done = State(layers, list(ids[:end]), end, capacity_for(max(end, room))), 0
         for name, start, stop, agrees in self.stretches:
             if done < end:
                 progress("Reading a kept prefix", done, end)
                 wanted = done - self.lag, (done := min(agrees, end)) - self.lag
                 with _opened(self.folder, name) as reader:
                     for rows in rows_of(state):
-                        _fill(rows, _span(rows, start - self.lag, stop - self.lag), _span(rows, *wanted), reader, end)
+                        _fill(rows, _span(rows, start - self.lag, stop - self.lag), _span(rows, *wanted), reader, state)
         if end in self.marks:
             with _opened(self.folder, self.marks[end]) as reader:
-                _take_mark(state, reader, end)
+                _take_mark(state, reader)
         progress("Reading a kept prefix", end, end)
         return state
 
 
-def _take_mark(state: State, reader: PartReader, end: int) -> None:
+def _take_mark(state: State, reader: PartReader) -> None:
     header = reader.header
     for rows, span in zip(rows_of(state), header["rows"], strict=False):
-        _fill(rows, range(*span), range(*span), reader, end)
+        _fill(rows, range(*span), range(*span), reader, state)
     arrays = [reader.array(*array) for array in header["arrays"]]
     for layer, saved in zip(state.layers, header["layers"], strict=True):
         layer.update({name: recalled(layer[name], description, arrays) for name, description in saved.items()})
