@@ -193,7 +193,7 @@ def why_missed(nearest: Found, reused: int) -> str | None:
         reasons.append(f"{nearest.common:,} tokens are known, but the last state to go on from is after {reused:,}")
     return "; ".join(reasons) or None
 
-# %% ../../nbs/decode/prefixes.ipynb #ef27fcec
+# %% ../../nbs/decode/prefixes.ipynb #07309cf8
 MAX_CONVERSATIONS = 8
 
 
@@ -228,9 +228,8 @@ class InMemory:
             best = max(best, (tokens * usable, number))
             if common >= nearest.common:
                 differs = common < min(kept.opening.settled, kept.sound, len(opening.keys))
-                nearest = Found(
-                    common, differs, trouble=None if usable or not tokens else "it had another drafter before"
-                )
+                trouble = "that one had another drafter" if tokens and not usable else None
+                nearest = Found(common, differs, trouble=trouble)
         return nearest, *best
 
     def _take_up(
@@ -245,7 +244,7 @@ class InMemory:
         states = [rewound(later, mark, take=source not in self.kept) for later, mark in pairs]
         return states, {n: p._replace(marks=p.marks[:count]) for n, p in source.places.items() if n <= tokens}
 
-# %% ../../nbs/decode/prefixes.ipynb #9693bf94
+# %% ../../nbs/decode/prefixes.ipynb #8093ffc1
 class Prefixes(InMemory):
     """The conversations of one model."""
 
@@ -256,7 +255,7 @@ class Prefixes(InMemory):
     def begin(
         self, opening: Opening, state: State, drafter: Drafter, make_room: Callable[[int], None]
     ) -> tuple[Conversation, str | None, str | None]:
-        """The conversation for a request, where its start came from, and why it is no longer.
+        """The conversation for a request, where its start came from, and why that was no further on.
 
         `state` is a new one, and `make_room` is told the tokens of any copy.
         """
@@ -289,7 +288,7 @@ class Prefixes(InMemory):
             if ended.places or (ended.anywhere and ended.keys):
                 self.kept = [*self.kept, ended][-MAX_CONVERSATIONS:]
                 if self.disk:
-                    self.disk.save(ended, max(ended.places, default=0) if not ended.anywhere else len(ended.keys))
+                    self.disk.save(ended, len(ended.keys) if ended.anywhere else max(ended.places))
 
     def close(self) -> None:
         """Save the last turn's marks, however little they spare, and let go of everything."""

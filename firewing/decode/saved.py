@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['BYTES_A_TOKEN', 'WORTH_READING', 'DRAFTER_LAG', 'deserves', 'Saved']
 
-# %% ../../nbs/decode/saved.ipynb #b5437c10
+# %% ../../nbs/decode/saved.ipynb #128feacb
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from ..base.prefix_folder import PrefixFolder
 from .drafts import MAX_ROWS
 from .prefix_files import Damaged
 from .prefixes import Conversation, Found, Opening, only_rows
-from .shelves import Shelf, numbered
+from .shelves import Parcel, Shelf, numbered
 from ..models.state import State
 
 # %% ../../nbs/decode/saved.ipynb #9ebb184b
@@ -30,30 +30,26 @@ def _marked(shelves: Sequence[Shelf]) -> set[int]:
     """The positions at which every state has a mark."""
     return set.intersection(*(set(shelf.marks) for shelf in shelves))
 
-# %% ../../nbs/decode/saved.ipynb #0c15b7d5
+# %% ../../nbs/decode/saved.ipynb #8b8c6655
 def _save(folder: PrefixFolder, shelves: list[Shelf], talk: Conversation, end: int, closing: bool) -> None:
     marks = [] if talk.anywhere else talk.places[end].marks
     size = sum(array.nbytes for mark in marks for array in mark.arrays())
     since = end - max((n for n in _marked(shelves) if n < end), default=0)
-    parcels = []
+    parcels, pairs = list[Parcel](), list(zip(shelves, talk.states, strict=True))
     if closing or deserves(size, since, end > talk.opening.settled):
-        parcels = [
-            parcel for shelf, state in zip(shelves, talk.states, strict=True) for parcel in shelf.new_rows(state)
-        ]
-        trios = zip(shelves, talk.states, marks, strict=False)
-        parcels += [shelf.new_mark(state, mark) for shelf, state, mark in trios if end not in shelf.marks]
+        parcels += [parcel for shelf, state in pairs for parcel in shelf.new_rows(state)]
+        for (shelf, state), mark in zip(pairs, marks, strict=False):
+            parcels += [] if end in shelf.marks else [shelf.new_mark(state, mark)]
     needed = [stretch.name for shelf in shelves for stretch in shelf.stretches]
+    if parcels:
+        folder.make_room(sum(parcel.size for parcel in parcels), set(needed))
     wanted = {talk.opening.shared, *talk.places, end - since}
     needed += [name for shelf in shelves for n, name in shelf.marks.items() if n in wanted]
-    if parcels:
-        folder.make_room(
-            sum(parcel.size for parcel in parcels), {stretch.name for it in shelves for stretch in it.stretches}
-        )
     for parcel in parcels:
         parcel.write(folder)
     folder.touch([*needed, *(parcel.name for parcel in parcels)])
 
-# %% ../../nbs/decode/saved.ipynb #611b2b4f
+# %% ../../nbs/decode/saved.ipynb #476fe8ff
 class Saved:
     """One model's prefixes on the disk. `key()` stands for all that decides its states, the tokens apart."""
 
@@ -105,19 +101,12 @@ class Saved:
         return Found(trouble="the folder of prefixes cannot be read")
 
     def _find(self, opening: Opening, new: list[State], beyond: int, make_room: Callable[[int], None]) -> Found:
-        shelves = self._shelves(opening, opening.keys, len(new))
+        shelves, anywhere = self._shelves(opening, opening.keys, len(new)), all(map(only_rows, new))
         most = min(len(opening.keys) - 1, *(shelf.common for shelf in shelves))
-        end = (
-            most
-            if (anywhere := all(map(only_rows, new)))
-            else max((n for n in _marked(shelves) if n <= most), default=0)
-        )
-        if (end - beyond) * WORTH_READING <= end:
-            return Found(shelves[0].common, shelves[0].differs)
-        make_room(room := len(opening.keys) if anywhere else end)  # a mark would pass spare room on to later requests
-        texts = opening.ids, opening.ids[1:]  # a drafter's row holds the token that follows
-        states = [
-            it.restore(state, ids, end, room, self.progress)
-            for it, state, ids in zip(shelves, new, texts, strict=False)
-        ]
+        end, states = most if anywhere else max((n for n in _marked(shelves) if n <= most), default=0), []
+        if (end - beyond) * WORTH_READING > end:
+            make_room(room := len(opening.keys) if anywhere else end)  # a mark would pass spare room on to others
+            for number, (shelf, state) in enumerate(zip(shelves, new, strict=True)):
+                ids = opening.ids[number:]  # a drafter's row holds the token that follows
+                states.append(shelf.restore(state, ids, end, room, self.progress))
         return Found(shelves[0].common, shelves[0].differs, states)

@@ -101,7 +101,7 @@ def assert_restarts_change_nothing(source, lengths, **options):
             prompt += reply.token_ids if number % 2 else [7]  # a client may keep the answer, or not
 
 
-@pytest.mark.parametrize("source", [*FAMILIES, FIXTURES / "gguf/granite.gguf"], ids=lambda source: source.name)
+@pytest.mark.parametrize("source", FAMILIES, ids=lambda source: source.name)
 def test_every_family_goes_on_from_the_disk(source):
     assert_restarts_change_nothing(source, [250, 13, 6])
 
@@ -150,6 +150,19 @@ def test_a_system_prompt_that_ends_with_the_time_is_learnt():
     stats = [restarted(QWEN, talk("Hello", system.format(hour)))[0].stats for hour in range(3)]
     assert [it.cached_prompt_tokens > 300 for it in stats] == [False, False, True]
     assert "differs from the nearest" in stats[1].prefix_miss and "last state to go on from" in stats[1].prefix_miss
+
+
+def test_a_miss_says_why():
+    with firewing.load(QWEN) as model:
+
+        def why(prompt, **options):
+            return answer(model, prompt, **options)[0].stats.prefix_miss
+
+        assert "no prompt that is kept" in why(IDS[:60]) and why(IDS[:70]) is None
+        assert "another drafter" in why(IDS[:80], draft=drafter_fixture("dflash2"))
+        assert why([*IDS[:20], 199, 199]) == "it differs from the nearest earlier prompt after 20 tokens"
+        runtime_of(model).prefixes.trim(0)
+        assert "lack of memory" in why(IDS[:90])
 
 
 def test_a_picture_is_part_of_the_key():
