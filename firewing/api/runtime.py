@@ -42,14 +42,14 @@ from ..loading.ledger import PassDemand
 from ..loading.media import MediaInput
 from ..ops.backend import current_form
 
-# %% ../../nbs/api/runtime.ipynb #48a6ea60
+# %% ../../nbs/api/runtime.ipynb #f8d09b55
 CLOSED = "This model has been closed. Load it again."
 OVERTAKEN = (
     "This answer was cut short, because another request to the same model began before it was read to its end. "
     "Finish one stream before the next request, or use generate, which waits its turn."
 )
 
-
+# %% ../../nbs/api/runtime.ipynb #cd62f85d
 class Resident:
     """A loaded model, and the one request that it is serving."""
 

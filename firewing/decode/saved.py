@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['BYTES_A_TOKEN', 'WORTH_READING', 'DRAFTER_LAG', 'deserves', 'Saved']
 
-# %% ../../nbs/decode/saved.ipynb #128feacb
+# %% ../../nbs/decode/saved.ipynb #81201db3
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,8 +12,9 @@ from ..base.errors import FirewingError
 from ..base.host import Progress, no_progress
 from ..base.prefix_folder import PrefixFolder
 from .drafts import MAX_ROWS
+from .marks import only_rows
 from .prefix_files import Damaged
-from .prefixes import Conversation, Found, Opening, only_rows
+from .prefixes import Conversation, Found, Opening
 from .shelves import Parcel, Shelf, numbered
 from ..models.state import State
 
@@ -49,7 +50,26 @@ def _save(folder: PrefixFolder, shelves: list[Shelf], talk: Conversation, end: i
         parcel.write(folder)
     folder.touch([*needed, *(parcel.name for parcel in parcels)])
 
-# %% ../../nbs/decode/saved.ipynb #476fe8ff
+# %% ../../nbs/decode/saved.ipynb #722f7fd3
+def _find(
+    shelves: list[Shelf],
+    opening: Opening,
+    new: list[State],
+    beyond: int,
+    make_room: Callable[[int], None],
+    progress: Progress,
+) -> Found:
+    anywhere = all(map(only_rows, new))
+    most = min(len(opening.keys) - 1, *(shelf.common for shelf in shelves))
+    end, states = most if anywhere else max((n for n in _marked(shelves) if n <= most), default=0), []
+    if (end - beyond) * WORTH_READING > end:
+        make_room(room := len(opening.keys) if anywhere else end)  # a mark would pass spare room on to others
+        for number, (shelf, state) in enumerate(zip(shelves, new, strict=True)):
+            ids = opening.ids[number:]  # a drafter's row holds the token that follows
+            states.append(shelf.restore(state, ids, end, room, progress))
+    return Found(shelves[0].common, shelves[0].differs, states)
+
+# %% ../../nbs/decode/saved.ipynb #a7de06de
 class Saved:
     """One model's prefixes on the disk. `key()` stands for all that decides its states, the tokens apart."""
 
@@ -94,19 +114,9 @@ class Saved:
         with self._forgiving():
             while True:
                 try:
-                    return self._find(opening, new, beyond, make_room)._replace(trouble=trouble)
+                    shelves = self._shelves(opening, opening.keys, len(new))
+                    return _find(shelves, opening, new, beyond, make_room, self.progress)._replace(trouble=trouble)
                 except Damaged as error:
                     self._discard(error)
                     trouble = "a file on the disk was damaged or gone"
         return Found(trouble="the folder of prefixes cannot be read")
-
-    def _find(self, opening: Opening, new: list[State], beyond: int, make_room: Callable[[int], None]) -> Found:
-        shelves, anywhere = self._shelves(opening, opening.keys, len(new)), all(map(only_rows, new))
-        most = min(len(opening.keys) - 1, *(shelf.common for shelf in shelves))
-        end, states = most if anywhere else max((n for n in _marked(shelves) if n <= most), default=0), []
-        if (end - beyond) * WORTH_READING > end:
-            make_room(room := len(opening.keys) if anywhere else end)  # a mark would pass spare room on to others
-            for number, (shelf, state) in enumerate(zip(shelves, new, strict=True)):
-                ids = opening.ids[number:]  # a drafter's row holds the token that follows
-                states.append(shelf.restore(state, ids, end, room, self.progress))
-        return Found(shelves[0].common, shelves[0].differs, states)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['NAME', 'STRETCH', 'numbered', 'hashes_at', 'Stretch', 'Parcel', 'Listing', 'Shelf']
 
-# %% ../../nbs/decode/shelves.ipynb #dd18d9af
+# %% ../../nbs/decode/shelves.ipynb #1eaa829d
 import copy
 import hashlib
 import re
@@ -17,8 +17,8 @@ import numpy as np
 
 from ..base.host import Progress, no_progress
 from ..base.prefix_folder import PrefixFolder
+from .marks import Mark, rows_of
 from .prefix_files import SUM_BYTES, Damaged, PartReader, described, opening_of, recalled, write_parts
-from .prefixes import Mark, rows_of
 from ..models.spill import SpillingRows
 from ..models.state import Memory, PositionRows, State, capacity_for
 

@@ -20,7 +20,7 @@ from firewing.api.model import runtime_of
 from firewing.api.prefix_keys import code_key
 from firewing.base.errors import Cancelled
 from firewing.base.prefix_folder import PrefixFolder, prefix_folder
-from firewing.decode.prefixes import mark_of
+from firewing.decode.marks import mark_of
 from firewing.decode.saved import Saved
 from firewing.decode.shelves import Shelf, numbered
 from firewing.loading.ledger import Ledger
