@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['STRETCH', 'MOST_TOKENS', 'MOST_BYTES', 'DAY', 'calibration_texts', 'check_options', 'pack_model']
 
-# %% ../../nbs/api/packing.ipynb #656bee51
+# %% ../../nbs/api/packing.ipynb #d6108656
 import warnings
 from datetime import datetime
 from pathlib import Path
@@ -15,7 +15,7 @@ from ..base.host import Progress, no_progress
 from ..base.settings import carried_file
 from ..chat.history import plain_messages
 from ..chat.prompts import Pictured, Prompter
-from ..checkpoint.gguf import is_gguf
+from ..checkpoint.gguf import refuse_gguf
 from ..checkpoint.manifest import remember_pack
 from ..loading import packer
 from ..loading.blueprint import read_blueprint
@@ -55,7 +55,7 @@ def calibration_texts(prompter: Prompter, path: Path, longest: int) -> list[list
         raise RequestError(f"{path} has {count:,} tokens, and a calibration text may have from 1 to {MOST_TOKENS:,}.")
     return [ids[first : first + step] for ids in texts for first in range(0, len(ids), step)]
 
-# %% ../../nbs/api/packing.ipynb #263cf232
+# %% ../../nbs/api/packing.ipynb #39044092
 def _fitting(source: Path, norms: str | None, bits: float, calibration: str | Path | None) -> Fitting:
     network = read_blueprint(source, norms).network
     if str(calibration).strip().lower() == "none" and calibration is not None:
@@ -86,10 +86,7 @@ def pack_model(
 ) -> packer.Packed:
     """`calibration` is a file, or `none`. By default it is ours."""
     check_options(format, bits, calibration)
-    if is_gguf(source):
-        raise RequestError(
-            f"{source} is a GGUF model, which streams as it is. For a pack, name the publisher's release."
-        )
+    refuse_gguf(source, "A pack")
     compact = packer.check_format(format) == "compact"
     fitting = _fitting(source, norms, float(bits or USUAL_BITS), calibration) if compact else None
     made = packer.pack(source, out, format, progress, norms, fitting, budget)

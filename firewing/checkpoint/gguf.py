@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['MAX_HEADER_BYTES', 'MAX_ITEMS', 'MAX_KEYS', 'MAX_TENSORS', 'buffered', 'MAX_PARTS', 'PART', 'UnreadType', 'Gguf',
-           'parse_gguf', 'read_metadata', 'is_gguf', 'parts_of', 'home_of', 'read_gguf']
+           'parse_gguf', 'read_metadata', 'is_gguf', 'parts_of', 'refuse_gguf', 'home_of', 'read_gguf']
 
-# %% ../../nbs/checkpoint/gguf.ipynb #b723bf82
+# %% ../../nbs/checkpoint/gguf.ipynb #c506f732
 import math
 import re
 import struct
@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..base.errors import CheckpointError, quoted
+from ..base.errors import CheckpointError, RequestError, quoted
 from .headers import Opener, Tensor, block_of, in_order, opened
 
 # %% ../../nbs/checkpoint/gguf.ipynb #8a880fa3
@@ -142,7 +142,7 @@ def read_metadata(file: Path) -> dict[str, Any]:
     with buffered(file) as (stream, size):
         return _metadata(_Cursor(stream, size, file), vocabulary=True)[0]
 
-# %% ../../nbs/checkpoint/gguf.ipynb #362b1ae8
+# %% ../../nbs/checkpoint/gguf.ipynb #9a8081a7
 MAX_PARTS = 1000
 PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII | re.DOTALL)
 
@@ -157,6 +157,11 @@ def parts_of(file: Path) -> list[Path]:
     if not (named := PART.fullmatch(file.name)) or not 0 < int(named[2]) <= int(named[3]) <= MAX_PARTS:
         return [file]
     return [file.with_name(f"{named[1]}-{n:05}-of-{named[3]}{named[4]}") for n in range(1, int(named[3]) + 1)]
+
+
+def refuse_gguf(location: Path, what: str) -> None:
+    if is_gguf(location):
+        raise RequestError(f"{location} is a GGUF model, which streams as it is. {what} needs the publisher's release.")
 
 
 def home_of(location: Path) -> Path:

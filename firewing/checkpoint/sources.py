@@ -86,9 +86,9 @@ def _complete(repository: str, snapshot: Path, progress: Progress) -> None:
         except FirewingError as cause:
             warnings.warn(f"{snapshot} lacks {', '.join(missing)}. {cause}", stacklevel=2)
 
-# %% ../../nbs/checkpoint/sources.ipynb #064bbd15
+# %% ../../nbs/checkpoint/sources.ipynb #05c298d0
 def releases_in(folder: Path) -> list[str]:
-    files = (file for pattern in ("*.[gG][gG][uU][fF]", "*/*.[gG][gG][uU][fF]") for file in folder.glob(pattern))
+    files = (file for depth in range(3) for file in folder.glob("*/" * depth + "*.[gG][gG][uU][fF]"))
     return releases_among(file.relative_to(folder).as_posix() for file in files if file.is_file())
 
 

@@ -3,13 +3,14 @@
 # %% auto #0
 __all__ = ['REMOVAL', 'models_text', 'models', 'pull']
 
-# %% ../../nbs/cli/models.ipynb #76c1494f
+# %% ../../nbs/cli/models.ipynb #82176671
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ..api.unloaded import checked_gguf
 from ..base.errors import CheckpointError, RequestError, quoted
 from ..base.settings import setting
 from ..base.sizes import format_size
@@ -46,7 +47,7 @@ def models(
     kinds = {"models": [it for it in found if not it.problem], "others": [it for it in found if it.problem]}
     print_result(json, {kind: list(map(asdict, some)) for kind, some in kinds.items()}, models_text(found))
 
-# %% ../../nbs/cli/models.ipynb #111ba26e
+# %% ../../nbs/cli/models.ipynb #0f153e7e
 def pull(
     model: Annotated[str | None, typer.Argument(help="Hub id, with :QUANT for GGUF. Default: Granite 3.1.")] = None,
     json: Json = False,
@@ -55,7 +56,7 @@ def pull(
     if model is not None and parse_hub_id(model) is None:
         raise RequestError(f"{quoted(model, 300)} is not a Hub id such as owner/model or owner/model:Q4_K_M.")
     with progress_bar() as progress:
-        found = examined(locate_model(model, progress), model or setting("model", "default"))
+        found = examined(locate_model(model, progress, checked_gguf), model or setting("model", "default"))
     if found.problem:
         raise CheckpointError(found.problem)
     text = f"{found.name} is ready: {format_size(found.bytes)}, {found.mode} mode, in {found.path}"

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['OPTIONAL', 'Skip', 'cases', 'bundle_report', 'print_verdicts', 'audit', 'trial']
 
-# %% ../../nbs/cli/trial.ipynb #1aaf0e4d
+# %% ../../nbs/cli/trial.ipynb #e42f851c
 import math
 from collections import Counter
 from dataclasses import replace
@@ -17,6 +17,7 @@ import typer
 from ..base.errors import RequestError, quoted
 from ..base.files import atomic_file
 from ..checkpoint.catalog import read_catalog
+from ..checkpoint.gguf import refuse_gguf
 from ..checkpoint.lock import hub_origin
 from ..checkpoint.manifest import is_pack
 from ..checkpoint.sources import locate
@@ -83,7 +84,7 @@ def audit(
     write(text_table(report["steps"]) if report["steps"] else "")
     print_verdicts(report)
 
-# %% ../../nbs/cli/trial.ipynb #22c60153
+# %% ../../nbs/cli/trial.ipynb #2b1f91e4
 OPTIONAL = [step for step in STEPS if step not in ("verify", "reference", "pack")]
 
 
@@ -96,6 +97,7 @@ def _require_sound(setup: Setup) -> None:
         raise RequestError("--sustained takes a number of minutes, or 0 for none.")
     if setup.revision and (setup.lock or not setup.revision.isprintable()):
         raise RequestError("--revision is a commit to write in a new lock, so it cannot go with --lock.")
+    refuse_gguf(setup.source, "The trial")
     if is_pack(setup.source):
         raise RequestError(f"{setup.source} is a pack. Name the checkpoint that it was made from.")
     read_catalog(setup.source, check_drift=False)

@@ -4,7 +4,7 @@
 __all__ = ['MAX_DENSE_BYTES', 'build_network', 'check_config', 'place_of', 'stray_tensors', 'Blueprint', 'blueprint_of',
            'read_blueprint', 'locate_model']
 
-# %% ../../nbs/loading/blueprint.ipynb #1d95044a
+# %% ../../nbs/loading/blueprint.ipynb #2b5ac7c5
 import math
 import warnings
 from collections.abc import Collection, Mapping
@@ -21,6 +21,7 @@ from ..base.errors import CheckpointError, quoted
 from ..base.host import Progress, no_progress
 from ..checkpoint.catalog import Catalog, read_catalog
 from ..checkpoint.manifest import is_pack, open_pack
+from ..checkpoint.remote import CatalogCheck
 from ..checkpoint.sources import Source, locate
 from .gguf import GgufLayout, translated
 from .layout import Layout, quantization
@@ -197,7 +198,7 @@ class Blueprint:
             setattr(owner, name, self.read(path, cache))
             progress("Reading dense weights", done := done + self.resident_bytes(path), total)
 
-# %% ../../nbs/loading/blueprint.ipynb #281af241
+# %% ../../nbs/loading/blueprint.ipynb #6ed486d7
 def blueprint_of(catalog: Catalog, norms: str | None = None) -> Blueprint:
     try:
         return Blueprint(catalog, norms=norms)
@@ -219,6 +220,8 @@ def read_blueprint(folder: Path, norms: str | None = None) -> Blueprint:
     return blueprint_of(catalog, norms)
 
 
-def locate_model(source: Source = None, progress: Progress = no_progress) -> Path:
+def locate_model(
+    source: Source = None, progress: Progress = no_progress, check_gguf: CatalogCheck = blueprint_of
+) -> Path:
     """The location of a model, which is downloaded only if Firewing can run it."""
-    return locate(source, progress=progress, check=check_config, check_gguf=blueprint_of)
+    return locate(source, progress=progress, check=check_config, check_gguf=check_gguf)

@@ -60,15 +60,12 @@ class Settings:
             raise CheckpointError(f"{self.catalog.folder} lacks the tensor {name}. Is it the whole model?")
         return self.catalog.tensors[name].shape[0]
 
-# %% ../../nbs/models/gguf.ipynb #9acb7c26
+# %% ../../nbs/models/gguf.ipynb #9535d926
 def usual_config(s: Settings) -> dict[str, Any]:
     """What every family's config has, under transformers' names."""
-    for key, supported in {
-        "attention.causal": [True],
-        "expert_gating_func": [1, 3],
-        "expert_weights_scale": [1, 0],
-    }.items():
-        s.only(key, *supported)
+    s.only("attention.causal", True)
+    s.only("expert_gating_func", 1, 3)  # a softmax, before or after the choice
+    s.only("expert_weights_scale", 1, 0)
     width, heads = s.count("embedding_length"), s.count("attention.head_count")
     return {
         "vocab_size": s.rows("token_embd.weight"),
@@ -86,8 +83,9 @@ def usual_config(s: Settings) -> dict[str, Any]:
 
 
 def rope_parameters(s: Settings, head_width: int) -> dict[str, Any]:
-    for key, supported in {"type": ["yarn", "none"], "attn_factor": [1], "yarn_log_multiplier": [0]}.items():
-        s.only(f"rope.scaling.{key}", *supported)
+    s.only("rope.scaling.type", "yarn", "none")
+    s.only("rope.scaling.attn_factor", 1)
+    s.only("rope.scaling.yarn_log_multiplier", 0)
     turned = s.count("rope.dimension_count", head_width, most=head_width)
     share = math.nextafter(turned / head_width, 1)  # so that its product with the width is never rounded down
     rope = {"rope_theta": s.get("rope.freq_base", 1e4), "partial_rotary_factor": share}

@@ -3,21 +3,24 @@
 # %% auto #0
 __all__ = ['Found', 'examined', 'inventory']
 
-# %% ../../nbs/planning/inventory.ipynb #27dec687
+# %% ../../nbs/planning/inventory.ipynb #c35955c5
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..api.unloaded import checked_gguf
 from ..base.errors import CheckpointError, RequestError
 from ..base.files import read_object
+from ..checkpoint.catalog import read_catalog
 from ..checkpoint.gguf import home_of, is_gguf
 from ..checkpoint.hub import cache_folder
 from ..checkpoint.lock import list_files
 from ..checkpoint.manifest import is_pack, read_manifest, remembered_packs
 from ..checkpoint.releases import labels_of
 from ..checkpoint.sources import locate, releases_in
+from ..checkpoint.transfer import unfinished
 from ..loading.blueprint import read_blueprint
 from ..models.families import FAMILIES
 
@@ -38,7 +41,11 @@ def _within(folder: Path) -> list[Path]:
     ]
     return [*filter(_is_ours, near), *(each / release for each in near for release in releases_in(each))]
 
-# %% ../../nbs/planning/inventory.ipynb #1e0c874e
+# %% ../../nbs/planning/inventory.ipynb #9637514b
+def _repository(cached: Path) -> str:
+    return cached.name.removeprefix("models--").replace("--", "/")
+
+
 def _shortest(name: str, commit: str, location: Path) -> str:
     with suppress(CheckpointError):
         if locate(name, fetch=False, partial=True) == location:
@@ -48,12 +55,12 @@ def _shortest(name: str, commit: str, location: Path) -> str:
 
 def _in_the_cache() -> Iterator[tuple[Path, str]]:
     for snapshot in sorted(cache_folder("").parent.glob("models--*/snapshots/*")):
-        repository = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
+        repository = _repository(snapshot.parents[1])
         names = {snapshot / it: f"{repository}:{label}" for it, label in labels_of(releases_in(snapshot)).items()}
         for location, name in (({snapshot: repository} if _is_ours(snapshot) else {}) | names).items():
             yield location, _shortest(name, snapshot.name, location)
 
-# %% ../../nbs/planning/inventory.ipynb #87b8493a
+# %% ../../nbs/planning/inventory.ipynb #4d59c9c5
 @dataclass(frozen=True)
 class Found:
     name: str
@@ -69,7 +76,8 @@ def examined(location: Path, name: str) -> Found:
     size = 0
     try:
         files = [home_of(location) / it for it in list_files(location)]
-        size, blueprint = sum(it.stat().st_size for it in files if it.exists()), read_blueprint(location)
+        size = sum(it.stat().st_size for it in files if it.exists())
+        blueprint = checked_gguf(read_catalog(location)) if is_gguf(location) else read_blueprint(location)
     except CheckpointError as cause:
         return Found(name, location, size, problem=str(cause))
     kind = f"pack {read_manifest(location).format}" if is_pack(location) else "safetensors"
@@ -77,7 +85,14 @@ def examined(location: Path, name: str) -> Found:
     return Found(name, location, size, "GGUF" if is_gguf(location) else kind, family, blueprint.layout.mode)
 
 
+def _unfinished() -> Iterator[Found]:
+    for cached in sorted(cache_folder("").parent.glob("models--*")):
+        if size := sum(file.stat().st_size for file in cached.glob(unfinished(Path("blobs/*")).as_posix())):
+            yield Found(_repository(cached), cached, size, problem="A download is unfinished. Pull it again to resume.")
+
+
 def inventory(folders: Sequence[Path] = ()) -> list[Found]:
     """The models in the Hub's cache, the packs that were made here, and the models in or just below `folders`."""
     others = [*remembered_packs(), *(it for folder in folders for it in _within(folder.expanduser().resolve()))]
-    return [examined(*entry) for entry in ({it: str(it) for it in others} | dict(_in_the_cache())).items()]
+    named = {it: str(it) for it in others} | dict(_in_the_cache())
+    return [*(examined(*entry) for entry in named.items()), *_unfinished()]

@@ -3,14 +3,14 @@
 # %% auto #0
 __all__ = ['PROMPT_OVERHEAD', 'TOKENIZER_BYTES_PER_TOKEN', 'USUAL_CONTEXT', 'FRESH_PROCESS_BYTES', 'Subject', 'Plan', 'make_plan']
 
-# %% ../../nbs/planning/plan.ipynb #7337e74d
+# %% ../../nbs/planning/plan.ipynb #a4c2f562
 import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..api.diffusion import default_settings, step_bytes
-from ..api.unloaded import UnloadedModel
+from ..api.unloaded import UnloadedModel, checked_gguf
 from ..base.errors import BudgetError, RequestError
 from ..base.host import Progress, disk_reserve, footprint, free_bytes, no_progress, return_freed_memory
 from ..base.room import MARGIN
@@ -61,14 +61,14 @@ def _described(source: str) -> Subject:
     copies = [file for file in folder.glob(f"snapshots/{setting('target', 'revision')}/*") if not file.is_symlink()]
     return Subject(source, blueprint, size, max(0, size - sum(file.stat().st_size for file in blobs + copies)), folder)
 
-# %% ../../nbs/planning/plan.ipynb #2e74faa7
+# %% ../../nbs/planning/plan.ipynb #260b7654
 def _on_the_hub(source: str, progress: Progress) -> Subject:
     assert (hub_id := parse_hub_id(source))
     with listing_of(hub_id.repository, hub_id.revision) as listing:
         if listing.has_checkpoint and hub_id.label is None:
             catalog = checkpoint_catalog(listing, check_config, progress)
         else:
-            catalog = release_catalog(listing, hub_id.label, blueprint_of)
+            catalog = release_catalog(listing, hub_id.label, checked_gguf)
     size, missing = sum(it.size for it in listing.files.values()), sum(map(listing.missing_bytes, listing.files))
     return Subject(source, blueprint_of(catalog, "shifted"), size, missing, listing.cached)  # no gain can be read
 

@@ -63,7 +63,7 @@ class Handler(BaseHTTPRequestHandler):
 
 def command(cache, arguments):
     """Runs in the client's process. Returns what the command printed, or its error."""
-    os.environ["HF_HUB_CACHE"] = str(cache)
+    os.environ.update(HF_HUB_CACHE=str(cache), FIREWING_CACHE=os.environ["HF_HOME"])
     try:
         with redirect_stdout(io.StringIO()) as out:
             main(arguments)
@@ -73,7 +73,7 @@ def command(cache, arguments):
 
 def fetch(cache, links, free):
     """Runs in the client's process. Returns the folder and the warnings."""
-    os.environ["HF_HUB_CACHE"] = str(cache)
+    os.environ.update(HF_HUB_CACHE=str(cache), FIREWING_CACHE=os.environ["HF_HOME"])
     with (
         nullcontext() if links else mock.patch("os.symlink", side_effect=OSError),
         mock.patch("firewing.base.host.free_bytes", return_value=free),
@@ -121,7 +121,7 @@ def ends(tmp_path_factory):
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
         env |= {"HF_HOME": str(tmp_path_factory.mktemp("hf")), "HF_HUB_DISABLE_TELEMETRY": "1"}
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
-            with mock.patch.dict(os.environ, env | {"FIREWING_CACHE": env["HF_HOME"]}):
+            with mock.patch.dict(os.environ, env):
                 client.submit(int).result()
             server.state = env["HF_HOME"]
             yield server, client
@@ -228,7 +228,8 @@ def test_a_refusal_by_the_hub_names_its_remedy(hub, what, status, code, advice):
 def test_pull_resumes_inside_a_file_and_leaves_other_copies_of_the_weights(hub, ranges):
     hub.files |= dict.fromkeys(["original/model.safetensors", "original/config.json", "metal/model.bin"], b"a copy")
     hub.breaks_at[WEIGHTS], hub.ranges, size = 300_000, ranges, len(hub.files[WEIGHTS])
-    assert "run the command again" in hub.run("pull", MODEL) and hub.json("models")["models"] == []
+    assert "run the command again" in hub.run("pull", MODEL) and (found := hub.json("models"))["models"] == []
+    assert [(it["name"], it["bytes"]) for it in found["others"]] == [(MODEL, 300_000)]
     assert hub.json("plan", MODEL, "--machine", "m1-mini-16gb")["downloaded"] is False
     hub.breaks_at = {}
     pulled = hub.json("pull", MODEL)
@@ -305,6 +306,8 @@ def test_a_release_that_cannot_run_is_refused_by_its_header_with_the_nearest_tha
         text = hub.run(verb, f"{MODEL}:Q2_K")
         assert "type IQ2_XXS" in text and f"The nearest release that works is {MODEL}:UD-Q4_K_M" in text
         assert max(hub.sent.values()) <= 2**17 and not hub.cache.exists()
+    hub.files["m-Q6_K.gguf"] = hub.files["m-BF16.gguf"].replace(b"refact", b"falcon")
+    assert "pre-tokenizer 'falcon'" in hub.run("pull", f"{MODEL}:Q6_K") and not hub.cache.exists()
     del hub.files["Q5_0/m-Q5_0-00002-of-00003.gguf"]
     assert "upload may be unfinished" in hub.run("pull", f"{MODEL}:Q5_0")
     hub.served["m-BF16.gguf"] = hub.files["m-BF16.gguf"][:-1] + b"?"

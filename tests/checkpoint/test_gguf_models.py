@@ -188,7 +188,8 @@ def test_the_commands_take_a_model_in_parts(run, tmp_path):
     routed = sum(it.nbytes for it in tensors if "_exps" in it.name)
     assert census["token_bytes"]["experts"] == routed * 2 // 5 and "other" not in census["components"]
     assert run("plan", tmp_path)["disk"]["model_bytes"] == sum(it.stat().st_size for it in tmp_path.glob("*.gguf"))
-    assert "streams as it is" in run("pack", first, tmp_path / "pack")
+    for arguments in (("pack", first, tmp_path / "pack"), ("check", first), ("trial", first, tmp_path / "trial")):
+        assert "needs the publisher's release" in run(*arguments)
     assert "own file" in run("lock", first, "--output", second)
     assert run("lock", first, "--output", lock := tmp_path / "m.lock")["files"] == 3
     shutil.copy(GGUF / "gemma4.gguf", tmp_path)  # a neighbour is no part of the model

@@ -3,14 +3,14 @@
 # %% auto #0
 __all__ = ['NAMES', 'SPELLING']
 
-# %% ../../../nbs/models/qwen3/gguf.ipynb #83416ec2
+# %% ../../../nbs/models/qwen3/gguf.ipynb #7fe09693
 from typing import Any
 
 from ..gguf import INNER, Settings, Spelling, expert_names, rope_parameters, usual_config
 
 
 def _config(s: Settings) -> dict[str, Any]:
-    config = usual_config(s) | {"model_type": "qwen3_moe", "norm_topk_prob": True}
+    config: dict[str, Any] = usual_config(s) | {"model_type": "qwen3_moe", "norm_topk_prob": True}
     config["moe_intermediate_size"] = s.count("expert_feed_forward_length")
     return config | {"rope_parameters": rope_parameters(s, config["head_dim"])}
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['without_look_ahead', 'with_python_loader', 'with_lru', 'with_lru_alone', 'direct_read_rate']
 
-# %% ../../../nbs/research/caching/ablations.ipynb #b0c2f2f8
+# %% ../../../nbs/research/caching/ablations.ipynb #ccba4eba
 import time
 from contextlib import closing
 from functools import partial
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ...api.model import Model, runtime_of
+from ...checkpoint.gguf import is_gguf, parts_of
 from ...storage.loaders import ThreadLoader
 from ...storage.policy import FadingCounts
 from ...storage.reader import Extent, Reader, Slot
@@ -36,10 +37,12 @@ def with_lru_alone(model: Model) -> None:
     with_lru(model)
     without_look_ahead(model)
 
-# %% ../../../nbs/research/caching/ablations.ipynb #30df442f
+# %% ../../../nbs/research/caching/ablations.ipynb #db86a8c6
 def direct_read_rate(folder: Path, size: int = 8 * 2**20, most: int = 2**30) -> float:
     """Bytes a second, from the largest file in a folder."""
-    file = max(folder.glob("*.safetensors"), key=lambda path: path.stat().st_size)
+    file = max(
+        parts_of(folder) if is_gguf(folder) else folder.glob("*.safetensors"), key=lambda path: path.stat().st_size
+    )
     length, slots = min(most, file.stat().st_size), [Slot(size) for _ in range(4)]
     for slot in slots:
         slot.bytes[:] = 0  # so that no page is first touched on the clock

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['proposal_records', 'record_proposals']
 
-# %% ../../../nbs/research/drafts/proposals.ipynb #c0576868
+# %% ../../../nbs/research/drafts/proposals.ipynb #01ab9213
 import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +14,7 @@ from ...api.model import load
 from ...base.errors import RequestError
 from ...chat.prompts import Prompt
 from ...checkpoint.catalog import read_catalog
+from ...checkpoint.gguf import refuse_gguf
 from ...checkpoint.sources import Source, locate
 from ...decode.drafts import MAX_ROWS
 from ...decode.loop import Window
@@ -42,7 +43,7 @@ def proposal_records(window: Window) -> Iterator[dict[str, Any]]:
             was_accepted=row < window.accepted,
         )
 
-# %% ../../../nbs/research/drafts/proposals.ipynb #ed2e8ef9
+# %% ../../../nbs/research/drafts/proposals.ipynb #6f85ff2d
 def record_proposals(
     model: Source,
     draft: str | Path,
@@ -53,6 +54,7 @@ def record_proposals(
 ) -> dict[str, Any]:
     """Answer each prompt with a DFlash2 drafter, and return the input of `overlap`. Options are those of `generate`."""
     folder, records = locate(model), list[dict[str, Any]]()
+    refuse_gguf(folder, "A record of proposals, which names its tokenizer's file,")
     with load(folder, memory) as loaded:
         for number, prompt in enumerate(prompts):
             windows: list[Window] = []

@@ -70,7 +70,7 @@ RECIPES = {
     "gpt-oss": Recipe(GPT_OSS, "gpt-4o", "MXFP4_MOE"),
 }
 
-# %% ../../../nbs/research/miniatures/gguf.ipynb #bf119ab8
+# %% ../../../nbs/research/miniatures/gguf.ipynb #843d1d88
 def _tensors(folder: Path) -> dict[str, Any]:
     from safetensors.torch import load_file
 
@@ -106,7 +106,9 @@ def save_source(config: dict[str, Any], folder: Path) -> None:
     else:
         (body := folder.with_name("body")).mkdir()
         save_as_qwen_release(perturbed_model(config, seed=7), body)
-        saved = read_object(body / "config.json") | {"architectures": ["Qwen4ExpForConditionalGeneration"]}
+        saved: dict[str, Any] = read_object(body / "config.json") | {
+            "architectures": ["Qwen4ExpForConditionalGeneration"]
+        }
         saved["text_config"] |= {"layer_types": ["linear_attention", "full_attention"], "mtp_num_hidden_layers": 1}
         write_json(body / "config.json", saved)
         _with_tensors(body, folder, _tensors(body) | dict(_target_head(saved)))

@@ -4,7 +4,7 @@
 __all__ = ['TOLERANCE', 'TOKENS', 'HEAD_ROWS', 'STAGE_NAMES', 'TOWER_BYTES', 'difference', 'sampled_layers', 'memory_needed',
            'check_stages', 'first_difference', 'stage_table']
 
-# %% ../../../nbs/research/parity/check.ipynb #625496b4
+# %% ../../../nbs/research/parity/check.ipynb #9f76266f
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
@@ -20,6 +20,7 @@ from ...api.unloaded import UnloadedModel
 from ...base.errors import BudgetError, FirewingError, RequestError
 from ...base.host import Progress, available_memory, footprint, no_progress, return_freed_memory
 from ...base.sizes import format_size
+from ...checkpoint.gguf import refuse_gguf
 from ...loading.blueprint import Blueprint
 from ...models.parts import needs
 from .oracle import INDEXER_BLOCKS, WINDOW, Oracle, Weights
@@ -117,7 +118,7 @@ def _samples(probe: Probe) -> list[dict[str, Any]]:
     stages = [stage for stage in STAGES if stage.in_layers == (probe.index is not None)]
     return [sample for stage in stages for sample in _sample(stage.name, probe.index, stage.pairs(probe))]
 
-# %% ../../../nbs/research/parity/check.ipynb #cbb10ecb
+# %% ../../../nbs/research/parity/check.ipynb #3c0fca7b
 STAGE_NAMES = [*(stage.name for stage in STAGES), *VISION_STAGES]
 TOWER_BYTES = 400_000_000  # two blocks and the merger in float32, at the target's width
 
@@ -128,6 +129,7 @@ def check_stages(
     """One sample for each stage in each sampled layer, in the order of the stages."""
     blueprint, count = unloaded.blueprint, len(unloaded.blueprint.network.layers)
     unloaded.require_token_by_token("check")
+    refuse_gguf(unloaded.folder, "A check against transformers")
     if not all(0 <= index < count for index in layers):
         raise RequestError(f"This model's layers are numbered from 0 to {count - 1}.")
     layers = sorted(set(layers)) or sampled_layers(blueprint)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Module', 'reference_model', 'earliest_ties', 'reference_logits', 'Golden']
 
-# %% ../../../nbs/research/parity/reference.ipynb #1907be2a
+# %% ../../../nbs/research/parity/reference.ipynb #b3a49b49
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +16,7 @@ import numpy as np
 
 from ...base.files import read_object
 from ...base.settings import project_root
+from ...checkpoint.gguf import refuse_gguf
 from ...loading.blueprint import read_blueprint
 from ...models.decoder import Decoder, Layer, next_blocks, run_layer
 from ...models.state import LayerState, Rows
@@ -23,12 +24,13 @@ from ...storage.cache import ExpertCache
 from ...storage.policy import LEAST_SLOTS
 from ...storage.reader import Reader
 
-# %% ../../../nbs/research/parity/reference.ipynb #0c1558d0
+# %% ../../../nbs/research/parity/reference.ipynb #7c3d1223
 def reference_model(folder: Path, dtype: str = "float32") -> Any:
     """A whole checkpoint in transformers."""
     import torch
     import transformers
 
+    refuse_gguf(folder, "A reference from transformers")
     with_vision = "text_config" in (config := read_object(folder / "config.json"))
     kind = transformers.AutoModelForImageTextToText if with_vision else transformers.AutoModelForCausalLM
     plain = dict(dtype=getattr(torch, dtype), attn_implementation="eager", experts_implementation="eager")
