@@ -65,7 +65,7 @@ def media(kind: str, url: Any, where: str) -> Json:
         "as a data URL such as data:image/png;base64,..."
     )
 
-# %% ../../nbs/server/bodies.ipynb #2e956649
+# %% ../../nbs/server/bodies.ipynb #d0c8a8a2
 @dataclass
 class Ask:
     """A request in the terms of `generate`, but for a string: that is raw text, to go without the template."""
@@ -76,4 +76,4 @@ class Ask:
     wishes: Json = field(default_factory=dict)  # about the form of the answer, which only its protocol reads
     notices: Sequence[str] = ()  # for the log
     counting: bool = False  # only the length of the prompt is wanted
-    prompt_tokens: int = 0  # once the worker has counted them
+    prompt_tokens: int = 0  # if the worker knows them before the answer

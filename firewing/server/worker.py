@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Event', 'Job', 'Line', 'Worker']
 
-# %% ../../nbs/server/worker.ipynb #ae3547f1
+# %% ../../nbs/server/worker.ipynb #dc4c990f
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +15,6 @@ from typing import IO, Any
 from ..api.diffusion import step_bytes
 from ..api.model import Model, room_for, runtime_of
 from ..api.replies import Piece
-from ..api.sharing import exclusive
 from ..base.errors import Cancelled, RequestError
 from ..base.room import room_from
 from ..checkpoint.catalog import changed_files
@@ -61,7 +60,7 @@ class Line:
                 self.jobs.remove(job)
                 job.body.close()
 
-# %% ../../nbs/server/worker.ipynb #97a366a1
+# %% ../../nbs/server/worker.ipynb #5f650ee1
 class Worker:
     """Answers jobs with a model. `options` go to every request that does not set them."""
 
@@ -88,19 +87,18 @@ class Worker:
         with room_from(self.runtime.make_room):
             return ask, prompter.tokenizer.encode(ask.prompt, add_special_tokens=True)
 
-    @exclusive()
     def _start(self, job: Job) -> tuple[Ask, Iterator[Piece]]:
         (ask, prompt), unloaded, number = self._read(job), self.runtime.unloaded, self.runtime.requests
-        options = dict(self.options, force_ids=self.forced[number] if number < len(self.forced) else None)
+        options: Any = dict(self.options, force_ids=self.forced[number] if number < len(self.forced) else None)
         options |= {name: value for name, value in ask.options.items() if value is not None}
-        with room_for(self.runtime, prompt, options.get("tools")):
-            if ask.counting:
+        if ask.counting:
+            with room_for(self.runtime, prompt, options.get("tools")):
                 ask.prompt_tokens = len(unloaded.prompt_ids(prompt, unloaded.defaults.with_changes(options)))
-                return ask, (piece for piece in list[Piece]())
-            options["cancelled"] = job.cancelled.is_set
-            checked = unloaded.check(prompt, options, number, self.runtime.make_room)
-        ask.prompt_tokens = len(checked.ids)
-        return ask, self.runtime.start(checked)
+            return ask, (piece for piece in list[Piece]())
+        pieces = self.model.stream(prompt, **options, cancelled=job.cancelled.is_set)
+        if conversation := self.runtime.prefixes.running:
+            ask.prompt_tokens = len(conversation.opening.keys)
+        return ask, pieces
 
     def _without_paths(self, message: str) -> str:
         paths = {self.runtime.unloaded.folder: self.name}

@@ -245,6 +245,14 @@ def test_an_agent_that_speaks_messages_has_each_token_read_once(routes):
     assert "billing" not in routes.prompt and "unused" not in routes.prompt and routes.prompt.count("Late.") == 1
 
 
+@BOTH
+def test_a_new_conversation_starts_after_the_system_prompt_and_tools(routes, path):
+    opening = dict(system="Be kind. " * 30, instructions="Be calm. " * 30, tools=[READ[path]])
+    for task in ("One", "Two"):
+        cached, prompt = reuse_of(post(routes.say("."), path, opening | dict(messages=turn(task), input=task)))
+    assert cached >= 0.9 * prompt
+
+
 def like_codex(history):
     """Developer messages, a namespace, a hosted tool, and a search for more tools."""
     opening = [{"type": "message", "id": "1", "role": "developer", "content": [text(RULES, "input_text")]}]
