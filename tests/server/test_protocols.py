@@ -114,10 +114,10 @@ def test_thinking_is_asked_for_and_has_a_budget(routes):
     update = {"type": "configuration_update", "reasoning": {"effort": "none"}, "text": {"verbosity": "high"}}
     prompt = prompt_of(routes, RESPONSES, dict(input=[*turn("Hello"), update], reasoning={"effort": "high"}))
     assert prompt.endswith("Answer in detail.<|im_end|>\n<|im_start|>assistant\n")
-    budgeted = hello(MESSAGES, max_tokens=8, temperature=0, thinking={"type": "enabled", "budget_tokens": 3})
+    budgeted = hello(MESSAGES, max_tokens=2, thinking={"type": "enabled", "budget_tokens": 0})
     for path in (MESSAGES, "/v1/chat/completions"):
-        post(routes, path, budgeted | {"enable_thinking": True, "thinking_token_budget": 3})
-        assert "</think>" in routes.model.decode(routes.reply.token_ids[3:])
+        post(routes, path, budgeted | {"enable_thinking": True, "thinking_token_budget": 0})
+        assert routes.prompt.endswith("<think>\n") and routes.model.decode(routes.reply.token_ids[:1]) == "</think>"
 
 
 def test_a_response_has_an_item_for_each_kind_of_tool(routes):
@@ -460,11 +460,11 @@ def test_a_very_slow_message_has_more_than_pings(routes, monkeypatch):
 
 @BOTH
 def test_a_failure_in_mid_answer_ends_the_stream(routes, path, monkeypatch):
-    def start(checked, real=routes.worker.runtime.start):
-        yield next(real(checked))
+    def stream(prompt, real=routes.model.stream, **options):
+        yield next(real(prompt, **options))
         raise OSError("/secret/file")
 
-    monkeypatch.setattr(routes.worker.runtime, "start", start)
+    monkeypatch.setattr(routes.model, "stream", stream)
     events = routes.say("Hi").events(path, hello(path))
     error = events[-1]["error"]["type"] if path == MESSAGES else events[-1]["response"]["error"]["code"]
     assert error == ("api_error" if path == MESSAGES else "server_error")
