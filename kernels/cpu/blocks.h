@@ -4,7 +4,6 @@
 // A decoder is made for one block, and works out that block's scales. Its `at(i)` gives the i-th 16 weights, exactly.
 
 constexpr Index kGroup = 32;  // the weights of the smallest block
-constexpr Index kBlocksAhead = 8192;  // the least bytes between prefetches and loads
 
 struct Levels {
   int8_t of[16];
@@ -200,7 +199,7 @@ struct Blocks {
   static void decode(const Matrix& matrix, Index first, Index count, float* panel, Index stride) {
     const Matrix w = matrix;
     const Index bytes = row_bytes(w);
-    const uint8_t *from = w.data + first * bytes, *ahead = from + std::max(count * bytes, kBlocksAhead);
+    const uint8_t *from = w.data + first * bytes, *ahead = from + std::max(count * bytes, kFarAhead);
     for (Index row = 0; row < count; ++row, from += bytes)
       for (Index i = 0; i < w.cols / kWeights; ++i) {
         prefetch<1>(w, ahead);
@@ -209,6 +208,17 @@ struct Blocks {
         UNROLL_WIDE for (Index group = 0; group < kWeights / kGroup; ++group)
           each(block, group, [&](Index col, Vec weights) __attribute__((always_inline)) { store(to + col, weights); });
       }
+  }
+
+  // Large blocks are made several at a time, ahead of their use: their scales take a long chain of operations.
+  static constexpr Index kAtOnce = kWeights > kGroup ? 4 : 1;
+  union Made {
+    Block block;
+    Made() {}
+  };
+  static void make(const Matrix& w, const uint8_t* from, Index bytes, Index count, Made (*made)[kStreamRows]) {
+    for (Index i = 0; i < count; ++i)
+      UNROLL for (Index row = 0; row < kStreamRows; ++row) new (&made[i][row].block) Block(at(w, from + row * bytes + i * kBytes));
   }
 
   // kInputs inputs from `input` on, times rows [begin, end), four of which are decoded side by side in registers.
@@ -220,24 +230,28 @@ struct Blocks {
     const float* inputs = product.inputs + input * apart;
     for (Index first = begin; first < end; first += kStreamRows) {
       Vec totals[kInputs][kStreamRows] = {};
-      const uint8_t *from = w.data + first * bytes, *ahead = from + kStreamRows * bytes + kBlocksAhead;
-      for (const float* x = inputs; x < inputs + w.cols; x += kWeights, from += kBytes) {
-        prefetch<kStreamRows>(w, ahead);
-        const Block blocks[kStreamRows]{at(w, from), at(w, from + bytes), at(w, from + 2 * bytes), at(w, from + 3 * bytes)};
-        _Pragma("GCC unroll 1") for (size_t some = 0; some < kWeights / kGroup / kTogether; ++some)
-          UNROLL for (size_t group = 0; group < kTogether; ++group)
-            UNROLL for (Index row = 0; row < kStreamRows; ++row)
-              each(blocks[row], some * kTogether + group, [&](Index col, Vec weights) __attribute__((always_inline)) {
-                UNROLL for (Index i = 0; i < kInputs; ++i) totals[i][row] = fma(weights, load(x + i * apart + col), totals[i][row]);
-              });
+      const uint8_t *from = w.data + first * bytes, *ahead = from + kStreamRows * bytes + kFarAhead;
+      for (const float* x = inputs; x < inputs + w.cols; from += kAtOnce * kBytes) {
+        const Index count = kAtOnce == 1 ? 1 : std::min(kAtOnce, (inputs + w.cols - x) / kWeights);
+        Made made[kAtOnce][kStreamRows];
+        make(w, from, bytes, count, made);
+        _Pragma("GCC unroll 1") for (Index next = 0; next < count; ++next, x += kWeights) {
+          prefetch<kStreamRows>(w, ahead);
+          _Pragma("GCC unroll 1") for (size_t some = 0; some < kWeights / kGroup / kTogether; ++some)
+            UNROLL for (size_t group = 0; group < kTogether; ++group)
+              UNROLL for (Index row = 0; row < kStreamRows; ++row)
+                each(made[next][row].block, some * kTogether + group, [&](Index col, Vec weights) __attribute__((always_inline)) {
+                  UNROLL for (Index i = 0; i < kInputs; ++i) totals[i][row] = fma(weights, load(x + i * apart + col), totals[i][row]);
+                });
+        }
       }
       store_totals<kStreamRows>(totals, product, input, first);
     }
   }
 };
 
-// Narrow vectors make for long code, and have too few registers to gain much from several inputs at once.
-constexpr Index kMostInputs = kLanes == 16 ? 4 : kLanes == 8 ? 2 : 1;
+// Each number of inputs is code to compile for every type, so only the sets that gain most have several.
+constexpr Index kMostInputs = kRoundsInputs ? 1 : kLanes / 4;
 
 struct BlockKernels {
   void (*decode)(const Matrix& w, Index first, Index count, float* panel, Index stride);
@@ -269,6 +283,7 @@ inline BlockKernels block_kernels(Format format) {
 inline Index stream_blocks(const Product& product, Index begin, Index end) {
   if (product.count > 2 * kMostInputs) return begin;
   end -= (end - begin) % kStreamRows;
+  prefetch_start(*product.w, begin);
   for (Index input = 0, some; input < product.count; input += some) {
     some = std::bit_floor(size_t(std::min(kMostInputs, product.count - input)));
     block_kernels(product.w->format).stream[some / 2](product, input, begin, end);

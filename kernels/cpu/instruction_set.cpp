@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <forward_list>
+#include <new>
 #include <numeric>
 #include <optional>
 #include <utility>

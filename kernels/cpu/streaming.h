@@ -6,6 +6,7 @@
 
 constexpr Index kStreamRows = 4, kStreamInputs = kTileInputs, kRun = kLosslessBlock, kRunSteps = kRun / kStep;
 constexpr Index kAhead = 3072;  // bytes between a quarter's prefetches and its loads
+constexpr Index kFarAhead = 8192;  // the same for neighbouring rows
 
 // One cache line is added so that neighbouring rows do not fall into the same cache sets.
 inline Index split_stride(Index cols) { return round_up(cols, kStep) * (2 + kRoundsInputs) / 2 + 16; }
@@ -88,35 +89,6 @@ struct LosslessStream {
   }
 };
 
-// For groups of 64 or more, so that a run has one scale.
-template <int kBits>
-struct AffineStream {
-  static constexpr Index run_bytes = kRun * kBits / 8, kLines = 1;
-  const uint8_t* data;
-  AffineRows<kBits> rows;
-  Index begin, apart;
-  const float *scales, *biases;
-
-  AffineStream(const Matrix& w, Index begin, Index end) : data(w.data), rows(w, begin, end - begin), begin(begin), apart(gap_of(begin, end) * rows.groups) {
-    const Index bytes = w.scale_format == Format::f32 ? 4 : 2;
-    for (Index next = end * rows.groups; next < (2 * end - begin) * rows.groups; next += 64 / bytes)
-      __builtin_prefetch(w.scales + next * bytes, 0, 2), __builtin_prefetch(w.biases + next * bytes, 0, 2);
-  }
-
-  INLINE void start(Index first) { scales = rows.scales + (first - begin) * rows.groups, biases = scales + (rows.biases - rows.scales); }
-
-  template <class Use>
-  INLINE void run(const uint8_t* from, Index stride, Index run, const Use& use) {
-    const Index group = run * kRunSteps >> rows.steps_per_group_log2;
-    UNROLL for (Index step = 0; step < kRunSteps; ++step)
-      UNROLL for (Index row = 0; row < kStreamRows; ++row) {
-        const Vec scale = splat(scales[row * apart + group]), bias = splat(biases[row * apart + group]);
-        const uint8_t* codes = from + row * stride + step * (run_bytes / kRunSteps);
-        use(row, step, rows.value(codes, false, scale, bias), rows.value(codes, true, scale, bias));
-      }
-  }
-};
-
 struct TrellisStream : TrellisSteps {
   static constexpr Index kLines = 1;
   const Index run_bytes;
@@ -162,6 +134,44 @@ void stream_rows(const Product& product, Index begin, Index end) {
   }
 }
 
+// No earlier rows have asked for the first ones of a matrix.
+INLINE void prefetch_start(const Matrix& w, Index begin) {
+  for (Index line = 0, size = begin ? 0 : std::min(kFarAhead, w.rows * row_bytes(w)); line < size; line += 64) __builtin_prefetch(w.data + line, 0, 2);
+}
+
+// Narrow codes keep the processor busier, and do better with four neighbouring rows behind one line of prefetches.
+// For groups of 64 or more, so that a run has one scale.
+template <int kBits, Index kInputs = kStreamInputs>
+void stream_affine(const Product& product, Index begin, Index end) {
+  if constexpr (kInputs > 1)
+    if (product.count < kInputs) return stream_affine<kBits, kInputs - 1>(product, begin, end);
+  constexpr Index kRunBytes = kRun * kBits / 8;
+  const Matrix w = *product.w;
+  const Index apart = split_stride(w.cols), scale_bytes = kStreamRows * (w.cols / w.group) * (w.scale_format == Format::f32 ? 4 : 2);
+  prefetch_start(w, begin);
+  for (Index first = begin; first < end; first += kStreamRows) {
+    const Index later = (first / kStreamRows + 1) * scale_bytes + kFarAhead / 16;
+    for (Index at = later; at < later + scale_bytes; at += 64) __builtin_prefetch(w.scales + at, 0, 2), __builtin_prefetch(w.biases + at, 0, 2);
+    const AffineRows<kBits> rows(w, first, kStreamRows);
+    const uint8_t *from = rows.data, *ahead = from + kStreamRows * rows.stride + kFarAhead;
+    const float* x = product.inputs;
+    Vec totals[kInputs][kStreamRows] = {};
+    for (Index run = 0; run < w.cols / kRun; ++run, from += kRunBytes, ahead += kStreamRows * kRunBytes, x += kRun) {
+      UNROLL for (Index line = 0; line < kStreamRows * kRunBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+      const Index group = run * kRunSteps >> rows.steps_per_group_log2;
+      UNROLL for (Index step = 0; step < kRunSteps; ++step)
+        UNROLL for (Index row = 0; row < kStreamRows; ++row) {
+          const Vec scale = splat(rows.scales[row * rows.groups + group]), bias = splat(rows.biases[row * rows.groups + group]);
+          UNROLL for (bool odd : {false, true}) {
+            const Vec weights = rows.value(from + row * rows.stride + step * (kRunBytes / kRunSteps), odd, scale, bias);
+            UNROLL for (Index i = 0; i < kInputs; ++i) totals[i][row] = fma(weights, load(x + i * apart + step * kStep + odd * kLanes), totals[i][row]);
+          }
+        }
+    }
+    store_totals<kStreamRows>(totals, product, 0, first);
+  }
+}
+
 // Multiplies as many of rows [begin, end) as suit this file, and returns the first of the others.
 inline Index stream_range(const Product& product, Index begin, Index end) {
   const Matrix& w = *product.w;
@@ -171,9 +181,9 @@ inline Index stream_range(const Product& product, Index begin, Index end) {
   if (w.format == Format::bf16) stream_rows<Bf16Stream>(product, begin, end);
   else if (w.format == Format::lossless) stream_rows<LosslessStream>(product, begin, end);
   else if (w.format == Format::trellis) stream_rows<TrellisStream>(product, begin, end);
-  else if (bits == 4) stream_rows<AffineStream<4>>(product, begin, end);
-  else if (bits == 6) stream_rows<AffineStream<6>>(product, begin, end);
-  else if (bits == 8) stream_rows<AffineStream<8>>(product, begin, end);
+  else if (bits == 4) stream_affine<4>(product, begin, end);
+  else if (bits == 6) stream_affine<6>(product, begin, end);
+  else if (bits == 8) stream_affine<8>(product, begin, end);
   else return begin;
   return end;
 }
