@@ -31,7 +31,7 @@ from firewing.storage.tables import matrix_of_rows
 NAMES = [name for name in FORMS if name != "bytes"]
 IN_BLOCKS = [*weights.MXFP4_STEPS, *BLOCK_TYPES]  # these share all but their decoders, and so share the costly tests
 every_form = pytest.mark.parametrize("name", NAMES)
-every_family = pytest.mark.parametrize("name", [*(name for name in NAMES if name not in IN_BLOCKS), "blocks"])
+other_forms = pytest.mark.parametrize("name", [name for name in NAMES if name not in IN_BLOCKS])
 every_kernel_set = pytest.mark.parametrize("kernels", [name for name in forms() if name != "metal"])
 seeds, counts, sizes = st.integers(0, 2**32), st.integers(1, 20), st.integers(1, 300) | st.just(256)
 
@@ -40,12 +40,6 @@ def some_variants(name):
     """A few variants, among which each width, group and type of scale occurs."""
     choices = [list(dict.fromkeys(values)) for values in zip(*FORMS[name].variants, strict=True)]
     return [tuple(it[i % len(it)] for it in choices) for i in range(max(map(len, choices), default=1))]
-
-
-def one_of(name, random):
-    """A form of a family, and one of its variants."""
-    name = IN_BLOCKS[random.integers(len(IN_BLOCKS))] if name == "blocks" else name
-    return name, FORMS[name].variants[random.integers(len(FORMS[name].variants))]
 
 
 def whole(name, variant, size):
@@ -103,12 +97,12 @@ def check_experts(name, variant, random, count, pairs, width, hidden):
 
 
 @every_kernel_set
-@every_family
+@other_forms
 @given(seed=seeds, count=counts, rows=sizes, cols=sizes)
 def test_products_and_rows_of_any_shape(kernels, name, seed, count, rows, cols):
-    random = np.random.default_rng(seed)
+    random, variants = np.random.default_rng(seed), FORMS[name].variants
     with using(kernels):
-        check_products(kernels, *one_of(name, random), random, [count], rows, cols)
+        check_products(kernels, name, variants[random.integers(len(variants))], random, [count], rows, cols)
 
 
 @every_kernel_set
@@ -116,16 +110,26 @@ def test_products_and_rows_of_any_shape(kernels, name, seed, count, rows, cols):
 def test_every_variant(kernels, name):
     with using(kernels):
         for variant in FORMS[name].variants:
-            check_products(kernels, name, variant, np.random.default_rng(0), [1, 9], 37, 333)
+            check_products(
+                kernels, name, variant, np.random.default_rng(0), [1, 9, *[7] * (name in IN_BLOCKS)], 37, 333
+            )
 
 
 @every_kernel_set
-@every_family
+@other_forms
 @given(seed=seeds, pairs=st.integers(1, 30), width=st.integers(1, 70), hidden=st.integers(1, 70))
 def test_experts_of_any_shape(kernels, name, seed, pairs, width, hidden):
-    random = np.random.default_rng(seed)
+    random, variants = np.random.default_rng(seed), FORMS[name].variants
     with using(kernels):
-        check_experts(*one_of(name, random), random, 3, pairs, width, hidden)
+        check_experts(name, variants[random.integers(len(variants))], random, 3, pairs, width, hidden)
+
+
+@every_kernel_set
+@given(name=st.sampled_from(IN_BLOCKS), seed=seeds, count=counts, rows=st.integers(1, 70), cols=st.integers(1, 1400))
+def test_blocks_of_any_shape(kernels, name, seed, count, rows, cols):
+    with using(kernels):
+        check_products(kernels, name, (), random := np.random.default_rng(seed), [count], rows, cols)
+        check_experts(name, (), random, 2, count, cols % 70 + 1, rows)
 
 
 @every_form
