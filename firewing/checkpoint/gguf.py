@@ -4,10 +4,9 @@
 __all__ = ['MAX_HEADER_BYTES', 'MAX_ITEMS', 'MAX_KEYS', 'MAX_TENSORS', 'buffered', 'MAX_PARTS', 'PART', 'UnreadType', 'Gguf',
            'parse_gguf', 'read_metadata', 'is_gguf', 'parts_of', 'refuse_gguf', 'home_of', 'read_gguf']
 
-# %% ../../nbs/checkpoint/gguf.ipynb #c506f732
+# %% ../../nbs/checkpoint/gguf.ipynb #f733b25f
 import math
 import re
-import struct
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
