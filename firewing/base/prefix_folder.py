@@ -17,7 +17,7 @@ from .errors import FirewingError, RequestError, quoted
 from .host import free_bytes, state_folder
 from .sizes import format_size, parse_size
 
-# %% ../../nbs/base/prefix_folder.ipynb #008c8b36
+# %% ../../nbs/base/prefix_folder.ipynb #70162d5b
 USUAL_CAP, VARIABLE = "10GB", "FIREWING_KEEP_PREFIXES"
 
 
@@ -26,9 +26,11 @@ def prefix_folder() -> Path:
 
 
 def prefix_cap(given: str | int | None = None) -> int:
-    """The bytes that prefixes may take. None, True and `on` mean the variable's value, or else the usual one."""
+    """The bytes that prefixes may take. None means the variable's value, and True or `on` any that is not off."""
     word, name = str(given).strip().lower(), "The room for prefixes"
-    if given is None or word in ("true", "on"):
+    if word in ("true", "on"):
+        return prefix_cap(None) or parse_size(USUAL_CAP)
+    if given is None:
         given, name = os.environ.get(VARIABLE, "").strip() or USUAL_CAP, VARIABLE
         word = given.lower()
     try:

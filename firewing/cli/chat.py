@@ -156,11 +156,12 @@ class Chat(Dialogue):
                 return None
         return ""
 
-# %% ../../nbs/cli/chat.ipynb #0205c060
+# %% ../../nbs/cli/chat.ipynb #e27229c4
 def _converse(conversation: Chat, ask: Ask, progress: Progress) -> None:
     for line in typed_messages(ask):
         if line.strip().lower() in ("/exit", "/quit", "/bye"):
             return
+        waiting = conversation.files or conversation.media
         try:
             conversation.hear(line)
         except (FirewingError, OSError, KeyboardInterrupt) as error:
@@ -168,6 +169,8 @@ def _converse(conversation: Chat, ask: Ask, progress: Progress) -> None:
                 raise
             progress("", 0, 0)  # takes away the bar of a prompt that was left half read
             print(f"Error: {harmless(str(error))}" if str(error) else "\nStopped.", file=sys.stderr)
+            if waiting and not (conversation.files or conversation.media):  # which may be what failed
+                print("What you attached was dropped with that message. Attach it again.", file=sys.stderr)
 
 # %% ../../nbs/cli/chat.ipynb #41eb6241
 def chat(

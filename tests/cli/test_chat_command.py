@@ -4,6 +4,8 @@ import json
 import pytest
 from conftest import FIXTURES
 
+import firewing
+from firewing.cli import chat
 from firewing.cli.main import main
 
 MODEL = "--model", FIXTURES / "granite-small", "--max-tokens", 3, "--temperature", 0
@@ -40,6 +42,15 @@ def test_a_file_goes_with_the_next_message_only(run, tmp_path):
     (tmp_path / "notes.md").write_bytes(b"\xef\xbb\xbf/exit\r\n```\r\n")
     messages = run("chat", *MODEL, lines=["/file notes.md", "Read it.", "Again."])["messages"]
     assert [it["content"] for it in messages[::2]] == ["notes.md:\n````\n/exit\n```\n````\n\nRead it.", "Again."]
+
+
+def test_a_file_that_is_dropped_with_a_failed_message_is_mentioned(run, tmp_path, monkeypatch, capsys):
+    (tmp_path / "notes.md").write_text("Notes")
+    lines = ["/file notes.md", "/image absent.png", "One", "Two"]
+    monkeypatch.setattr(chat, "typed_messages", lambda _: lines)
+    with firewing.load(MODEL[1]) as model:
+        chat._converse(conversation := chat.Chat(model, None, {"max_tokens": 1}, True), input, lambda *_: None)
+    assert capsys.readouterr().err.count("Attach it again") == 1 and conversation.turns[0]["content"] == "Two"
 
 
 USER, ANSWER = {"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}
