@@ -80,7 +80,7 @@ def _without_thought(text: str, template: ChatTemplate) -> str:
         return text + thought.opening + thought.closing
     return f"{text}\n{thought.closing}\n\n" if text.rstrip().endswith(thought.opening) else text
 
-# %% ../../nbs/chat/prompts.ipynb #884b850b
+# %% ../../nbs/chat/prompts.ipynb #794bd139
 MAX_PROMPT_CHARACTERS = 16_000_000  # four times a million tokens of English
 
 
@@ -136,7 +136,9 @@ class Prompter:
         from firewing.chat.media.reader import MediaReader  # the image library weighs on a budget, so text goes without
 
         if is_gguf(self.folder):
-            raise RequestError(f"{self.folder} takes only text. For images and video, use the model's safetensors.")
+            raise RequestError(
+                f"{self.folder} takes only text. Images and video need the safetensors of Qwen3.5 or later."
+            )
         reader = MediaReader(self.folder, read_object(self.folder / "config.json"), self.tokenizer)
         plain, items = reader.as_text(messages, bool(options.get("add_vision_id")))
         return Pictured(*reader.expanded(self.ids(plain, **options), items))

@@ -14,14 +14,16 @@ from ..base.errors import CheckpointError, quoted
 from .gguf import PART, UnreadType, parts_of
 from .headers import Tensor
 
-# %% ../../nbs/checkpoint/releases.ipynb #73568bbb
-_ACCESSORY = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3)[-_./]|mmproj|(^|/)(imatrix|\.)|\.imatrix\.gguf$", re.I)
+# %% ../../nbs/checkpoint/releases.ipynb #356881b8
+_ACCESSORY = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3)[-_./]|mmproj|(^|/)(imatrix|\.)", re.I)
 _LABEL = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)(?![a-z0-9])", re.I
 )
 
 
 def _is_model(name: str) -> bool:
+    if name.lower().endswith("imatrix.gguf") and not _LABEL.search(name):  # with a quantization, it was made with one
+        return False
     return name.isprintable() and not name.startswith("/") and "//" not in name and not _ACCESSORY.search(name)
 
 

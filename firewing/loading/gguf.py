@@ -24,14 +24,17 @@ from ..ops.weights import PLAIN_TYPES, Matrix, matrix_of
 from ..storage.reader import Reader, Slot
 from ..storage.records import Record, Stored
 
-# %% ../../nbs/loading/gguf.ipynb #5026b6f3
+# %% ../../nbs/loading/gguf.ipynb #8f7a93ed
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
-def _generation(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def _generation(metadata: Mapping[str, Any], usual: Mapping[str, float]) -> dict[str, Any]:
     given = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
     given = {name: value for name, value in given.items() if value is not None}
-    return {"eos_token_id": metadata.get("tokenizer.ggml.eos_token_id"), "sampling": given}
+    return {
+        "eos_token_id": metadata.get("tokenizer.ggml.eos_token_id"),
+        "sampling": given if "temperature" in given else {**usual, **given},
+    }
 
 
 def translated(catalog: Catalog) -> Catalog:
@@ -40,7 +43,7 @@ def translated(catalog: Catalog) -> Catalog:
         return catalog
     check_readable(catalog.folder, catalog.metadata, catalog.tensors.values())
     spelling, settings, tensors = spelling_of(catalog), Settings(catalog), dict[str, Tensor]()
-    config = spelling.config(settings) | _generation(catalog.metadata)
+    config = spelling.config(settings) | _generation(catalog.metadata, spelling.sampling)
     for name, tensor in catalog.tensors.items():
         if (path := spelling.path_of(name, settings)) in tensors:
             raise CheckpointError(f"{catalog.folder}: {name} and another tensor stand for the same weight.")

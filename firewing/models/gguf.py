@@ -119,7 +119,7 @@ def renamed(name: str, names: Mapping[str, str], prefix: str = "") -> str | None
     ours, ending = (names[name], "") if name in names else (names.get(stem), ending)
     return ours and " + ".join(prefix + part + ending for part in ours.split(" + "))
 
-# %% ../../nbs/models/gguf.ipynb #a71b0ffd
+# %% ../../nbs/models/gguf.ipynb #6aa403ff
 @dataclass(frozen=True)
 class Spelling:
     architecture: str  # as in `general.architecture`
@@ -132,6 +132,7 @@ class Spelling:
     halves: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # one matrix, stored as two
     integers: Mapping[str, str] = field(default_factory=dict)  # tensors that are kept in the metadata, and their keys
     settings: tuple[str, ...] = ()  # tensors that are only settings, which `config` has read
+    sampling: Mapping[str, float] = field(default_factory=dict)  # the publisher's, for a file that gives no temperature
     published: str = "BF16"  # the type of the publisher's own experts
 
     def path_of(self, name: str, s: Settings) -> str:

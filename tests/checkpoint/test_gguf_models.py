@@ -172,6 +172,10 @@ def test_any_setting_may_be_anything(name, data, value):
         assert blueprint_of(replace(CATALOGS[name], metadata=changed)).expert_store().slot_bytes > 0
 
 
+def test_a_file_without_a_temperature_samples_as_its_publisher_advises():
+    assert UnloadedModel(GGUF / "gpt-oss.gguf").defaults.sampling.temperature == 1
+
+
 def test_the_file_gives_the_stop_tokens_and_the_sampling_and_takes_only_text(tmp_path):
     file = rewritten("qwen35.gguf", tmp_path / "blob", {"general.sampling.temp": 0.6, "general.sampling.top_k": 20})
     defaults = UnloadedModel(file).defaults

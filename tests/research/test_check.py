@@ -26,7 +26,9 @@ from firewing.storage.experts import StreamedExperts
 pytest.importorskip("transformers")
 
 
-@pytest.mark.parametrize("name", [*SMALL_MODELS, *FAMILY_MODELS, "qwen-vision", "packs/v1-q4", "packs/v1-zstd"])
+@pytest.mark.parametrize(
+    "name", [*SMALL_MODELS, *FAMILY_MODELS, "mlx/qwen35-small", "qwen-vision", "packs/v1-q4", "packs/v1-zstd"]
+)
 def test_a_sound_model_agrees(name):
     samples = check_stages(UnloadedModel(FIXTURES / name))
     assert first_difference(samples) is None

@@ -82,7 +82,7 @@ def _grammar(rules: Rules, calls: str | None, json: str | None, thinks: bool, fr
     ends += [message("commentary") * free + calls] if calls else []
     return f"{message('analysis') * thinks}({' | '.join(ends)})"
 
-# %% ../../../nbs/chat/markup/harmony.ipynb #38003006
+# %% ../../../nbs/chat/markup/harmony.ipynb #a1c842c3
 def _one_call_each(messages: list[Message]) -> list[Message]:
     shown, waiting = list[Message](), list[Message]()
     for message in messages:
@@ -96,10 +96,10 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
             waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
             waiting[0] |= thinking
         else:
-            shown.append(message | thinking)
+            shown.append(message | thinking if message is messages[-1] else message)  # some copies would misprint it
     return shown + waiting
 
-# %% ../../../nbs/chat/markup/harmony.ipynb #c59faef2
+# %% ../../../nbs/chat/markup/harmony.ipynb #86248b76
 def _function(function: Message) -> Message:
     def printable(schema: Message) -> Message:
         schema = {"description": "", **schema} if isinstance(schema, dict) else {"description": ""}
@@ -112,7 +112,7 @@ def _function(function: Message) -> Message:
 
 
 _REPAIRS = (
-    (rf" to=functions\.{SIGN}(.*?){SIGN}.*?<\|call\|>", rf"{CHANNEL}commentary{MESSAGE}\1{END}"),
+    (rf" to=functions\.{SIGN}(.*?){SIGN}.*?<\|(?:call|end)\|>", rf"{CHANNEL}commentary{MESSAGE}\1{END}"),
     (rf"user<\|message\|>{SIGN}", f"developer{MESSAGE}"),
 )
 _HABITS = Habits(_one_call_each, _function, SIGN + "{}", _REPAIRS, ("low", "medium", "high"))

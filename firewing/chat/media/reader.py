@@ -135,14 +135,15 @@ def _medium(kind: str, source: Any, p: Processor) -> tuple[Medium, str]:
     medium = Medium(picture.digest, (len(stamps), rows, columns), frames, memory, p.image_mean, p.image_std)
     return medium, "".join(stamp + marker for stamp in stamps)
 
-# %% ../../../nbs/chat/media/reader.ipynb #4776e8e3
+# %% ../../../nbs/chat/media/reader.ipynb #ec3a7ecd
 class MediaReader:
     """Reads the media in conversations, for one checkpoint."""
 
     def __init__(self, folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
         if family_of(config).tower is not find_tower or config.get("vision_config") is None:
             raise RequestError(
-                f"{folder} takes only text. Firewing reads images and video with Qwen3.5 and later Qwen models."
+                f"{folder} takes only text. Firewing reads images and video with Qwen3.5 and later Qwen models, "
+                "if a conversion has not dropped their vision tower."
             )
         markers = (START, END, *PLACEHOLDERS.values())
         found = [tokenizer.backend.token_to_id(marker) if tokenizer else None for marker in markers]

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['NAMES', 'SPELLING']
 
-# %% ../../../nbs/models/gpt_oss/gguf.ipynb #b95047c1
+# %% ../../../nbs/models/gpt_oss/gguf.ipynb #eaf64259
 from typing import Any
 
 from ..gguf import INNER, Settings, Spelling, expert_names, rope_parameters, usual_config
@@ -23,4 +23,4 @@ def _config(s: Settings) -> dict[str, Any]:
 
 NAMES = INNER | expert_names("mlp.experts", "mlp.router")
 NAMES |= {"post_attention_norm": "post_attention_layernorm", "attn_sinks.weight": "self_attn.sinks"}
-SPELLING = Spelling("gpt-oss", _config, lambda s, block: NAMES, published="MXFP4")
+SPELLING = Spelling("gpt-oss", _config, lambda s, block: NAMES, sampling={"temperature": 1.0}, published="MXFP4")

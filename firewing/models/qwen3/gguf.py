@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['NAMES', 'SPELLING']
 
-# %% ../../../nbs/models/qwen3/gguf.ipynb #7fe09693
+# %% ../../../nbs/models/qwen3/gguf.ipynb #7ae4da26
 from typing import Any
 
 from ..gguf import INNER, Settings, Spelling, expert_names, rope_parameters, usual_config
@@ -16,4 +16,4 @@ def _config(s: Settings) -> dict[str, Any]:
 
 
 NAMES = INNER | expert_names("mlp.experts", "mlp.gate") | {"ffn_norm": "post_attention_layernorm"}
-SPELLING = Spelling("qwen3moe", _config, lambda s, block: NAMES)
+SPELLING = Spelling("qwen3moe", _config, lambda s, block: NAMES, sampling=dict(temperature=0.6, top_k=20, top_p=0.95))

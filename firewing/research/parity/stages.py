@@ -78,7 +78,7 @@ def tokenizer(p: Probe) -> Pairs:
             chat = [{"role": role, "content": TEXTS[n % 2]} for n, role in enumerate(("user", "assistant", "user"))]
             yield p.prompter.ids(chat), theirs.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
-# %% ../../../nbs/research/parity/stages.ipynb #cb6215c0
+# %% ../../../nbs/research/parity/stages.ipynb #155de9a2
 def tensors(p: Probe) -> Pairs:
     from safetensors import safe_open
 
@@ -106,6 +106,7 @@ def tensors(p: Probe) -> Pairs:
                 first, number = first + shard.shape[0], number + 1
         else:
             for found in theirs(path, slice(0, 64)):
+                found -= need.kind == "gain" and blueprint.norms == "shifted"
                 yield p.weights.dense(path).ravel()[: found.size].reshape(found.shape).copy(), found
 
 
