@@ -58,7 +58,7 @@ def _checked_key(given: str | None) -> str | None:
         raise RequestError("The API key is empty. Give one, or leave out --api-key and FIREWING_API_KEY.")
     return key and key.strip()
 
-# %% ../../nbs/cli/serve.ipynb #64715aa5
+# %% ../../nbs/cli/serve.ipynb #a94f5767
 def _listen_for(host: str, port: int, allowed: list[str], key: str | None) -> tuple[socket.socket, str, list[str]]:
     """Also the names that the server answers to."""
     if wrong := [name for name in allowed if not re.fullmatch(r"\s*(\*|[\w.:\[\]-]+)\s*", name)]:
@@ -70,6 +70,12 @@ def _listen_for(host: str, port: int, allowed: list[str], key: str | None) -> tu
     return listener, url, [host, *allowed] if local or allowed else ["*"]
 
 
+def _usable_cap(cap: int, asked: bool, reusing: bool) -> int:
+    if cap and asked and not reusing:
+        raise RequestError("--keep-prefixes would be ignored: a diffusion model or --no-reuse-prefix keeps none.")
+    return cap * reusing
+
+
 def _announce(json: bool, url: str, name: str, mode: str, context: int, cap: int) -> None:
     if json:
         prefixes = str(prefix_folder()) if cap else None
@@ -79,7 +85,7 @@ def _announce(json: bool, url: str, name: str, mode: str, context: int, cap: int
         kept = f"\nPrefixes are kept in {prefix_folder()}, up to {format_size(cap)}." * bool(cap)
         print(f"Serving {name} in {mode} mode at {url}, with room for {context:,} tokens.{kept}", file=sys.stderr)
 
-# %% ../../nbs/cli/serve.ipynb #4f3c79d2
+# %% ../../nbs/cli/serve.ipynb #87f78145
 def serve(
     model: ModelName = None,
     memory: Memory = None,
@@ -120,12 +126,12 @@ def serve(
     options |= {"parse_special": parse_special, "reuse_prefix": reuse_prefix, **(diffusion or {})}
     for path in force_ids or ():
         refuse_overwriting({"force_ids": path, "trace": trace})
-    cap = 0 if reuse_prefix is False else cap
     listener, url, hosts = _listen_for(host, port, allow_host or [], key)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     with listener, progress_bar() as progress:
         unloaded = UnloadedModel(model, progress, prompts_from=prompts_from)
+        cap = _usable_cap(cap, keep_prefixes is not None, not unloaded.diffusion and reuse_prefix is not False)
         forced = [forced_ids(path, unloaded.blueprint.network.vocab_size) for path in force_ids or ()]
         example: Any = [{"role": "user", "content": "Hello"}] if unloaded.prompter.template else [0]
         unloaded.check(example, options | {"force_ids": forced[0]} if forced and unloaded.diffusion else options)

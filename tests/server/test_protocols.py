@@ -115,8 +115,9 @@ def test_thinking_is_asked_for_and_has_a_budget(routes):
     prompt = prompt_of(routes, RESPONSES, dict(input=[*turn("Hello"), update], reasoning={"effort": "high"}))
     assert prompt.endswith("Answer in detail.<|im_end|>\n<|im_start|>assistant\n")
     budgeted = hello(MESSAGES, max_tokens=2, thinking={"type": "enabled", "budget_tokens": 0})
-    for path in (MESSAGES, "/v1/chat/completions"):
-        post(routes, path, budgeted | {"enable_thinking": True, "thinking_token_budget": 0})
+    chat = {"enable_thinking": True, "thinking_token_budget": 0}
+    for path, fields in ((MESSAGES, {}), ("/v1/chat/completions", chat)):
+        post(routes, path, budgeted | fields)
         assert routes.prompt.endswith("<think>\n") and routes.model.decode(routes.reply.token_ids[:1]) == "</think>"
 
 
@@ -330,7 +331,45 @@ def test_what_other_blocks_become(routes):
         assert ("hidden" in prompt) == (tools is not deferred)
 
 
+@pytest.mark.parametrize("path", [MESSAGES, RESPONSES, "/v1/chat/completions"])
+def test_a_request_can_ask_not_to_be_kept(routes, path):
+    body = dict(messages=turn(f"{path} in private"), input=f"{path} in private")
+    for fields in ({"reuse_prefix": False}, {"cache_prompt": False}, {}):
+        assert post(routes.say("."), path, body | fields)["firewing"]["stats"]["cached_prompt_tokens"] == 0
+    assert post(routes.say("."), path, body)["firewing"]["stats"]["cached_prompt_tokens"] > 0
+
+
+@BOTH
+def test_the_sampling_of_completions_is_honoured(routes, path):
+    post(routes, path, hello(path, logit_bias={"64": 100}, seed=1, top_k=1, stop="aa"))
+    assert routes.reply.token_ids == [64, 64]
+
+
+def test_no_tokens_only_read_the_prompt(routes):
+    body = dict(messages=turn("For later."), max_tokens=0)
+    answer = routes.both(MESSAGES, body, "Hi")
+    assert (answer["content"], answer["stop_reason"], answer["usage"]["output_tokens"]) == ([], "max_tokens", 0)
+    assert post(routes, MESSAGES, body)["usage"]["input_tokens"] == 1
+
+
+def test_turns_stay_apart(routes):
+    said = [*turn("Hi"), {"role": "assistant", "content": "Yo"}]
+    for empty in ("", []):
+        assert "Yo<|im_end|>\n<|im_start|>user\n<|im_end|>" in prompt_of(
+            routes, MESSAGES, {"messages": said + turn(empty)}
+        )
+    assert "assistant\nYo\n\nYo<" in prompt_of(routes, RESPONSES, {"input": [*said, said[1], *turn("So")]})
+
+
+CALLING = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "a", "input": {}}]}
 REFUSED = [
+    (MESSAGES, {"messages": [*turn("a"), CALLING]}, "Follow a call with its result"),
+    (MESSAGES, {"messages": turn([{"type": "document", "citations": {"enabled": True}}])}, "citations"),
+    (MESSAGES, {"thinking": {"budget_tokens": 50}}, "type of thinking"),
+    (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format must"),
+    (MESSAGES, {"mirostat": 2}, "does not support mirostat"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format must"),
+    (RESPONSES, {"enable_thinking": False}, "does not support enable_thinking"),
     (MESSAGES, {"messages": [{"role": "tool", "content": "a"}]}, "whose role is"),
     (MESSAGES, {"messages": turn([{"type": "image", "source": {"type": "url", "url": "a.png"}}])}, "opens no path"),
     (MESSAGES, {"messages": turn([{"type": "document", "source": {"type": "base64"}}])}, "cannot read"),
@@ -376,7 +415,9 @@ def rich_bodies():
     used += [{"type": "tool_use", "id": "1", "name": "read", "input": {"lines": 1}}]
     result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference", "tool_name": "read"}]}
     messages = like_claude_code(0, [{"role": "assistant", "content": used}, *turn([result])], [])
-    messages |= dict(tool_choice={"type": "auto"}, stop_sequences=["a"], output_format={"type": "text"})
+    messages |= dict(
+        tool_choice={"type": "auto"}, stop_sequences=["a"], output_format={"type": "json_schema", "schema": {}}
+    )
     items = [{"type": "reasoning", "summary": [text("Hm", "summary_text")], "encrypted_content": "", "content": []}]
     items += [{"type": "function_call", "call_id": "1", "namespace": "goals", "name": "read", "arguments": "{}"}]
     items += [{"type": "tool_search_call", "call_id": "2", "arguments": {}}]

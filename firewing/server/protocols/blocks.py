@@ -18,7 +18,7 @@ from ...chat.calls import parsed
 from ..bodies import Json, typed
 from ..protocol import Protocol
 
-# %% ../../../nbs/server/protocols/blocks.ipynb #8f78c37e
+# %% ../../../nbs/server/protocols/blocks.ipynb #517b73f6
 class History:
     def __init__(self) -> None:
         self.turns, self.introduced = list[Json](), set[str]()
@@ -36,9 +36,10 @@ class History:
             self.turns.append({"role": "assistant", "content": []})
         self.turns[-1].setdefault(field, []).append(value)
 
-    def answer(self, text: str) -> None:
+    def answer(self, text: str, gap: str = "") -> None:
         if text:
-            self._add("content", {"type": "text", "text": text})
+            said = self.turns and self.turns[-1]["role"] == "assistant" and self.turns[-1]["content"]
+            self._add("content", {"type": "text", "text": gap * bool(said) + text})
 
     def think(self, thought: str) -> None:
         if thought:

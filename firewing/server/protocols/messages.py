@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['BILLING', 'KEEP_ALL', 'IDLE_VALUES', 'ERRORS', 'DELTAS', 'ONLY_PINGS_SECONDS', 'Messages', 'MessageTokens']
 
-# %% ../../../nbs/server/protocols/messages.ipynb #fd0de6fc
+# %% ../../../nbs/server/protocols/messages.ipynb #6cd02442
 import json
 import re
 import time
@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from ...api.replies import Reply
+from ...api.replies import Piece, Reply
 from ...base.errors import RequestError, quoted
 from ..bodies import EMPTY, Ask, Json, media, refuse_unless_idle, typed
 from ..protocol import Refusal, ours
@@ -26,6 +26,7 @@ from firewing.server.protocols.blocks import (
     sealed,
     unsealed,
 )
+from .completions import with_common_options
 
 # %% ../../../nbs/server/protocols/messages.ipynb #97f68c7b
 def _tool(tool: Any) -> Json:
@@ -50,7 +51,7 @@ def _choice(choice: Json | None) -> Json:
             raise RequestError(f"tool_choice is {quoted(choice)}, but must be auto, any, none, or tool with a name.")
     return {"tool_choice": chosen, "parallel_tool_calls": not typed(choice, "disable_parallel_tool_use", bool)}
 
-# %% ../../../nbs/server/protocols/messages.ipynb #1e0f1862
+# %% ../../../nbs/server/protocols/messages.ipynb #58becc29
 def _blocks(content: Any, where: str) -> list[Any]:
     if not isinstance(content, str | list):
         raise RequestError(f"{where} must be text or a list of blocks.")
@@ -61,6 +62,8 @@ def _part(block: Any, history: History, tools: dict[str, Json], where: str) -> s
     match block:
         case {"type": "text", "text": str(text)}:
             return text
+        case {"type": "document", "citations": {"enabled": True}}:
+            raise RequestError(f"{where} asks for citations, which this server cannot give. Leave them out.")
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return "\n\n".join(filter(None, [typed(block, "title", str), typed(block, "context", str), text]))
         case {"type": "image", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
@@ -78,7 +81,7 @@ def _part(block: Any, history: History, tools: dict[str, Json], where: str) -> s
             return f"You can no longer call the tool {name}."
     raise RequestError(f"{where} has the block {quoted(block, 60)}, which this server cannot read there.")
 
-# %% ../../../nbs/server/protocols/messages.ipynb #8d1e02a7
+# %% ../../../nbs/server/protocols/messages.ipynb #25c5532e
 def _add_turn(history: History, role: str, blocks: list[Any], tools: dict[str, Json], where: str) -> None:
     parts = []
     for block in blocks:
@@ -97,7 +100,7 @@ def _add_turn(history: History, role: str, blocks: list[Any], tools: dict[str, J
                 history.say("tool", ["Error:" * bool(typed(block, "is_error", bool)), *result], tool_call_id=call)
             case _:
                 parts.append(_part(block, history, tools, where))
-    if any(parts):
+    if any(parts) or role == "user" and len(parts) == len(blocks):  # an empty turn is still a turn
         history.say(role, parts)
 
 # %% ../../../nbs/server/protocols/messages.ipynb #ddb51300
@@ -117,7 +120,7 @@ def _history(body: Json, tools: dict[str, Json]) -> list[Json]:
         _add_turn(history, role, [block for _, blocks in turn for block in blocks], tools, f"Message {turn[0][0]}")
     return history.messages()
 
-# %% ../../../nbs/server/protocols/messages.ipynb #084192eb
+# %% ../../../nbs/server/protocols/messages.ipynb #0716f2b6
 KEEP_ALL = [{"edits": [{"type": "clear_thinking_20251015", "keep": keep}]} for keep in ("all", {"type": "all"})]
 IDLE_VALUES = {
     "container mcp_servers compaction thread resumption task_budget": EMPTY,
@@ -126,7 +129,7 @@ IDLE_VALUES = {
 
 
 def _thinking(thinking: Json) -> Json:
-    if (kind := thinking.get("type", "disabled")) not in ("enabled", "adaptive", "disabled"):
+    if (kind := thinking.get("type") if thinking else "disabled") not in ("enabled", "adaptive", "disabled"):
         raise RequestError(f"The type of thinking is {quoted(kind)}, but must be enabled, adaptive or disabled.")
     return dict(thinking=kind != "disabled", reasoning_budget=thinking.get("budget_tokens"))
 
@@ -136,23 +139,33 @@ def _options(body: Json) -> Json:
     for holder in (body, *body["messages"]):
         output |= typed(holder, "output_config", dict) or {}
     refuse_unless_idle(body | output, IDLE_VALUES)
-    options = {name: body.get(name) for name in ("max_tokens", "temperature", "top_p", "top_k")}
-    options |= dict(stop=typed(body, "stop_sequences", list), reasoning_effort=output.get("effort"))
+    options = dict(stop=typed(body, "stop_sequences", list), reasoning_effort=output.get("effort"))
     options |= _thinking(typed(body, "thinking", dict) or {}) | _choice(typed(body, "tool_choice", dict))
-    if form := typed(output, "format", dict):
-        options["response_format"] = {"type": form.get("type"), "json_schema": {"schema": form.get("schema")}}
-    return options
+    match typed(output, "format", dict):
+        case {"type": "json_schema", "schema": dict(schema)}:
+            options["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+        case dict():
+            raise RequestError('output_config.format must be {"type": "json_schema", "schema": SCHEMA}.')
+    return with_common_options(body, options)
 
-# %% ../../../nbs/server/protocols/messages.ipynb #9666d359
+# %% ../../../nbs/server/protocols/messages.ipynb #ac578924
 def _read(body: Json, arguments: Collection[str]) -> Ask:
     given = list(map(_tool, typed(body, "tools", list) or ()))
     if len(tools := {tool["function"]["name"]: tool for tool in given}) < len(given):
         raise RequestError("Two tools have the same name.")
     messages, options = _history(body, tools), _options(body)
-    options |= dict(tools=offered([*tools.values()]), continue_final_message=messages[-1]["role"] == "assistant")
+    continued, limit = (last := messages[-1])["role"] == "assistant", options["max_tokens"]
+    if continued and ("tool_calls" in last or not last["content"]):
+        raise RequestError(
+            "A last message from the assistant must end in text to continue. Follow a call with its result."
+        )
+    if continued and ("response_format" in options or options.get("tool_choice") not in (None, "auto", "none")):
+        raise RequestError("A last message from the assistant cannot go with output_config.format or a required call.")
+    options |= dict(tools=offered([*tools.values()]), continue_final_message=continued)
+    options |= {"max_tokens": 1} if limit == 0 else {}
     options |= keeping_thoughts(True, arguments) if body.get("context_management") in KEEP_ALL else {}
     hidden = body.get("thinking", {}).get("display") == "omitted"
-    return Ask(messages, options, bool(typed(body, "stream", bool)), {"hidden": hidden})
+    return Ask(messages, options, bool(typed(body, "stream", bool)), {"hidden": hidden, "limit": limit})
 
 # %% ../../../nbs/server/protocols/messages.ipynb #b7427137
 ERRORS = {401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit", 503: "overloaded"}
@@ -183,7 +196,7 @@ def _content(block: Block, hidden: bool) -> Json:
         return dict(type="thinking", thinking=block.text * (not hidden), signature=sealed(block.text * hidden))
     return dict(type="text", text=block.text)
 
-# %% ../../../nbs/server/protocols/messages.ipynb #0b31faad
+# %% ../../../nbs/server/protocols/messages.ipynb #3a1cf680
 DELTAS = {"thought": ("thinking", "thinking"), "text": ("text", "text"), "call": ("input_json", "partial_json")}
 ONLY_PINGS_SECONDS = 120
 
@@ -234,15 +247,20 @@ class Messages(BlockProtocol):
                 yield dict(type="content_block_delta", delta=delta) | place
             yield dict(type="content_block_stop") | place
 
+    def events(self, piece: Piece) -> Iterator[Json]:
+        if self.ask.wishes["limit"] == 0 and piece.reply:
+            piece = Piece("", [], replace(piece.reply, token_ids=[], finish_reason="length"))
+        return super().events(piece)
+
     def last(self, reply: Reply) -> Iterator[Json]:
-        stop = _stop(reply, self.ask.options["max_tokens"])
+        stop = _stop(reply, self.ask.wishes["limit"])
         yield dict(type="message_delta", delta=stop, usage=self.whole(reply)["usage"]) | ours(reply)
         yield {"type": "message_stop"}
 
     def whole(self, reply: Reply) -> Json:
-        content = [_content(block, self.ask.wishes["hidden"]) for block in self.blocks]
+        reply, content = self.reply or reply, [_content(block, self.ask.wishes["hidden"]) for block in self.blocks]
         usage = _usage(len(reply.prompt_ids), reply.stats.cached_prompt_tokens, len(reply.token_ids))
-        stop = _stop(reply, self.ask.options["max_tokens"])
+        stop = _stop(reply, self.ask.wishes["limit"])
         return self._message() | dict(content=content, usage=usage) | stop | ours(reply)
 
 # %% ../../../nbs/server/protocols/messages.ipynb #f26ee7bc

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['TEXT_INPUT', 'STATELESS', 'IDLE_VALUES', 'VERBOSITY', 'PASSED', 'ECHOED', 'Toolbox', 'Responses']
 
-# %% ../../../nbs/server/protocols/responses.ipynb #50fe3378
+# %% ../../../nbs/server/protocols/responses.ipynb #a1e0d739
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -25,6 +25,7 @@ from firewing.server.protocols.blocks import (
     sealed,
     unsealed,
 )
+from .completions import with_common_options
 
 # %% ../../../nbs/server/protocols/responses.ipynb #0a99b519
 TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -106,7 +107,7 @@ def _text(content: Any, where: str) -> str:
         raise RequestError(f"{where} is the assistant's, and can hold only text.")
     return "".join(_parts(content or "", where))
 
-# %% ../../../nbs/server/protocols/responses.ipynb #6629b197
+# %% ../../../nbs/server/protocols/responses.ipynb #303dafeb
 STATELESS = "This server stores nothing, so it cannot use {}. Send the whole conversation as input, with store: false."
 
 
@@ -117,7 +118,7 @@ def _add_item(history: History, box: Toolbox, item: Any, where: str) -> None:
             if later and added:
                 history.say("system", list(map(history.introduce, added)))
         case {"role": "assistant", "content": content}:
-            history.answer(_text(content, where))
+            history.answer(_text(content, where), gap="\n\n")
         case {"role": "user" | "system" | "developer" as role, "content": content}:
             history.say("user" if role == "user" else "system", _parts(content, where))
         case {"type": "agent_message", "content": content}:
@@ -141,7 +142,7 @@ def _add_item(history: History, box: Toolbox, item: Any, where: str) -> None:
         case _:
             raise RequestError(f"{where} is {quoted(item, 60)}, which is not a whole message, thought, call or result.")
 
-# %% ../../../nbs/server/protocols/responses.ipynb #e9511a2b
+# %% ../../../nbs/server/protocols/responses.ipynb #7b8e1df2
 IDLE_VALUES = {
     "background context_management moderation top_logprobs image experimental": EMPTY,
     "truncation": ("disabled",),
@@ -161,6 +162,8 @@ def _settings(holder: Json, history: History, arguments: Collection[str]) -> Jso
     if (context := reasoning.get("context") or "auto") != "auto":
         options |= keeping_thoughts(context == "all_turns", arguments)
     if form := typed(text, "format", dict):
+        if form.get("type") not in ("text", "json_object") and not isinstance(form.get("schema"), dict):
+            raise RequestError("text.format must have the type text, json_object, or json_schema with a schema.")
         options["response_format"] = {"type": form.get("type"), "json_schema": form}
     return options
 
@@ -175,7 +178,7 @@ def _choice(choice: Any) -> Any:
             return choice
     raise RequestError(f"tool_choice is {quoted(choice)}, but can only name functions and custom tools.")
 
-# %% ../../../nbs/server/protocols/responses.ipynb #b3185f73
+# %% ../../../nbs/server/protocols/responses.ipynb #4a0f5c65
 PASSED = ["temperature", "top_p", "parallel_tool_calls"]
 ECHOED = [*PASSED, "instructions", "tools", "tool_choice", "max_output_tokens", "text", "reasoning", "metadata"]
 
@@ -198,10 +201,11 @@ def _read(body: Json, arguments: Collection[str] = ()) -> Ask:
         else:
             _add_item(history, box, item, f"Item {number}")
     options |= dict(max_tokens=body.get("max_output_tokens"), tool_choice=_choice(body.get("tool_choice")))
+    options["tools"] = box.functions()
     echo, stream = {name: body[name] for name in ECHOED if name in body}, bool(typed(body, "stream", bool))
     wishes = dict(kinds=box.kinds, echo=echo, seal="reasoning.encrypted_content" in include)
     notices = [f"left out the hosted tool {quoted(kind, 40)}" for kind in sorted(box.hosted)]
-    return Ask(history.messages(), options | {"tools": box.functions()}, stream, wishes, notices)
+    return Ask(history.messages(), with_common_options(body, options), stream, wishes, notices)
 
 # %% ../../../nbs/server/protocols/responses.ipynb #c846e754
 def _call(block: Block, kind: Json) -> Json:
