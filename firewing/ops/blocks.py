@@ -24,8 +24,8 @@ def _times(xp: Any, codes: Any, scales: Any) -> Any:
     """Codes shared out evenly among their block's scales: [blocks, scales, codes]."""
     return codes.astype(xp.float32).reshape(*scales.shape, -1) * scales[..., None]
 
-# %% ../../nbs/ops/blocks.ipynb #6bfad673
-UNEVEN = np.float32([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+# %% ../../nbs/ops/blocks.ipynb #60957b49
+UNEVEN = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32)
 E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
 POWERS = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)
 
