@@ -65,12 +65,19 @@ async def _receive(request: Request, file: IO[bytes], protocol: Protocol, limits
     file.seek(0)
     return weight, stream
 
-# %% ../../nbs/server/exchange.ipynb #7319932e
+# %% ../../nbs/server/exchange.ipynb #62a0870c
 class Inbox:
-    """What the worker and the client's connection have to tell one request."""
+    """What the worker and the client's connection have to tell one request, and how it has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, protocol: Protocol) -> None:
+        self.protocol = protocol
+        self.end: Reply | Refusal | None = Refusal(499, "The client has left.")  # None after a count
         self.events, self.loop = asyncio.Queue[Event](), asyncio.get_running_loop()
+
+    def outcome(self, route: str) -> Outcome:
+        if isinstance(end := self.end, Refusal):
+            return Outcome(route, end.status, end.code)
+        return Outcome(route, 200, None, end, self.protocol.ask.notices)
 
     def send(self, event: Event) -> None:
         """Hand over an event, from any thread."""
@@ -87,15 +94,14 @@ class Inbox:
                 return await self.events.get()
         return None
 
-# %% ../../nbs/server/exchange.ipynb #4d3be039
+# %% ../../nbs/server/exchange.ipynb #ee84c295
 class Exchange(Inbox):
     def __init__(self, line: Line, protocol: Protocol, limits: Limits) -> None:
-        super().__init__()
-        self.line, self.protocol, self.limits = line, protocol, limits
+        super().__init__(protocol)
+        self.line, self.limits = line, limits
         self.body = tempfile.SpooledTemporaryFile(32_000)  # noqa: SIM115
         self.job: Job | None = None
         self.watcher: asyncio.Task[None] | None = None
-        self.end: Reply | Refusal | None = Refusal(499, "The client has left.")  # None after a count
 
     def _written(self, event: Ask | Piece | None) -> list[Json]:
         if isinstance(event, Ask):
@@ -137,11 +143,6 @@ class Exchange(Inbox):
             self.end = event
             yield "".join(map(protocol.framed, protocol.failure(event)))
         yield protocol.ending
-
-    def outcome(self, route: str) -> Outcome:
-        if isinstance(end := self.end, Refusal):
-            return Outcome(route, end.status, end.code)
-        return Outcome(route, 200, None, end, self.protocol.ask.notices)
 
     def close(self) -> None:
         if self.job and self.watcher:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Event', 'Job', 'Line', 'Worker']
 
-# %% ../../nbs/server/worker.ipynb #dc4c990f
+# %% ../../nbs/server/worker.ipynb #933532b0
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +15,7 @@ from typing import IO, Any
 from ..api.diffusion import step_bytes
 from ..api.model import Model, room_for, runtime_of
 from ..api.replies import Piece
+from ..api.runtime import Runtime
 from ..base.errors import Cancelled, RequestError
 from ..base.room import room_from
 from ..checkpoint.catalog import changed_files
@@ -60,7 +61,19 @@ class Line:
                 self.jobs.remove(job)
                 job.body.close()
 
-# %% ../../nbs/server/worker.ipynb #5f650ee1
+# %% ../../nbs/server/worker.ipynb #65507221
+def _read(runtime: Runtime, job: Job) -> tuple[Ask, Any]:
+    runtime.make_room(job.parsing_bytes, "a request this large")
+    prompter = runtime.unloaded.prompter
+    ask = job.protocol.read(read_body(job.body.read()), prompter.template.arguments if prompter.template else ())
+    if not isinstance(ask.prompt, str):
+        return ask, ask.prompt
+    if prompter.tokenizer is None:
+        raise RequestError("This model has no tokenizer, so the prompt must be token ids.")
+    with room_from(runtime.make_room):
+        return ask, prompter.tokenizer.encode(ask.prompt, add_special_tokens=True)
+
+# %% ../../nbs/server/worker.ipynb #6308fb46
 class Worker:
     """Answers jobs with a model. `options` go to every request that does not set them."""
 
@@ -76,19 +89,8 @@ class Worker:
         """The model's files that are no longer what was loaded. Any thread may ask."""
         return [name for catalog in self.runtime.catalogs for name in changed_files(catalog)]
 
-    def _read(self, job: Job) -> tuple[Ask, Any]:
-        self.runtime.make_room(job.parsing_bytes, "a request this large")
-        prompter = self.runtime.unloaded.prompter
-        ask = job.protocol.read(read_body(job.body.read()), prompter.template.arguments if prompter.template else ())
-        if not isinstance(ask.prompt, str):
-            return ask, ask.prompt
-        if prompter.tokenizer is None:
-            raise RequestError("This model has no tokenizer, so the prompt must be token ids.")
-        with room_from(self.runtime.make_room):
-            return ask, prompter.tokenizer.encode(ask.prompt, add_special_tokens=True)
-
     def _start(self, job: Job) -> tuple[Ask, Iterator[Piece]]:
-        (ask, prompt), unloaded, number = self._read(job), self.runtime.unloaded, self.runtime.requests
+        (ask, prompt), unloaded, number = _read(self.runtime, job), self.runtime.unloaded, self.runtime.requests
         options: Any = dict(self.options, force_ids=self.forced[number] if number < len(self.forced) else None)
         options |= {name: value for name, value in ask.options.items() if value is not None}
         if ask.counting:

@@ -196,8 +196,25 @@ def _content(block: Block, hidden: bool) -> Json:
         return dict(type="thinking", thinking=block.text * (not hidden), signature=sealed(block.text * hidden))
     return dict(type="text", text=block.text)
 
-# %% ../../../nbs/server/protocols/messages.ipynb #3a1cf680
+# %% ../../../nbs/server/protocols/messages.ipynb #80bfcb36
 DELTAS = {"thought": ("thinking", "thinking"), "text": ("text", "text"), "call": ("input_json", "partial_json")}
+
+
+def _block_events(block: Block, step: str, text: str, hidden: bool) -> Iterator[Json]:
+    (kind, key), thought = DELTAS[block.kind], block.kind == "thought"
+    if step == "opened":
+        content = _content(block, hidden) | ({"signature": ""} if thought else {})
+        yield dict(type="content_block_start", content_block=content)
+    elif step == "grown":
+        delta = {"type": f"{kind}_delta", key: "" if thought and hidden else text}
+        yield dict(type="content_block_delta", delta=delta)
+    else:
+        if thought:
+            delta = dict(type="signature_delta", signature=_content(block, hidden)["signature"])
+            yield dict(type="content_block_delta", delta=delta)
+        yield dict(type="content_block_stop")
+
+# %% ../../../nbs/server/protocols/messages.ipynb #2ac0eeec
 ONLY_PINGS_SECONDS = 120
 
 
@@ -233,19 +250,8 @@ class Messages(BlockProtocol):
             yield from self.step("grown")
 
     def step(self, step: str, text: str = "") -> Iterator[Json]:
-        block, hidden, place = self.blocks[-1], self.ask.wishes.get("hidden", False), {"index": len(self.blocks) - 1}
-        (kind, key), thought = DELTAS[block.kind], block.kind == "thought"
-        if step == "opened":
-            content = _content(block, hidden) | ({"signature": ""} if thought else {})
-            yield dict(type="content_block_start", content_block=content) | place
-        elif step == "grown":
-            delta = {"type": f"{kind}_delta", key: "" if thought and hidden else text}
-            yield dict(type="content_block_delta", delta=delta) | place
-        else:
-            if thought:
-                delta = dict(type="signature_delta", signature=_content(block, hidden)["signature"])
-                yield dict(type="content_block_delta", delta=delta) | place
-            yield dict(type="content_block_stop") | place
+        events = _block_events(self.blocks[-1], step, text, self.ask.wishes.get("hidden", False))
+        return (event | {"index": len(self.blocks) - 1} for event in events)
 
     def events(self, piece: Piece) -> Iterator[Json]:
         if self.ask.wishes["limit"] == 0 and piece.reply:
