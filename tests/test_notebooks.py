@@ -1,6 +1,7 @@
 """Every notebook runs offline on the committed fixtures."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -17,15 +18,25 @@ def name_of(path):
     return path.relative_to(ROOT / "nbs").with_suffix("").as_posix()
 
 
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["firewing.api.model", "firewing.research.evidence.charts", "fastcore.test"])
+RUN = """
+import os, runpy
+os.environ.clear(), os.environ.update(environment), os.chdir(folder), os.dup2(os.open(errors, os.O_WRONLY), 2)
+runpy.run_path(script, run_name="__main__")
+"""
+
+
 @pytest.mark.parametrize("path", [path for path in NOTEBOOKS if path not in CHAPTERS], ids=name_of)
 def test_notebook(path, tmp_path):
-    """Run as a script, which spares each of many notebooks the start of a kernel."""
+    """Run as a script in a forked process, which spares each of many notebooks a kernel and the common imports."""
     cells = ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
     (script := tmp_path / "cells.py").write_text("\n\n".join(cells))
-    result = subprocess.run(
-        [sys.executable, script], cwd=path.parent, env=os.environ | OFFLINE, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
+    (errors := tmp_path / "errors").touch()
+    given = dict(script=str(script), errors=errors, folder=path.parent, environment=os.environ | OFFLINE)
+    (process := FORKS.Process(target=exec, args=(RUN, given))).start()
+    process.join()
+    assert process.exitcode == 0, errors.read_text()
 
 
 @pytest.mark.parametrize("path", CHAPTERS, ids=name_of)

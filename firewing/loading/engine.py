@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['NO_DRAFTING', 'weigh', 'budget_here', 'draw_up_ledger', 'Drafting', 'Kept', 'held_by_models', 'about_other_models',
-           'CacheSizer', 'MemoryKeeper', 'Engine']
+           'CacheSizer', 'MemoryKeeper', 'OpenModel', 'Engine']
 
 # %% ../../nbs/loading/engine.ipynb #7767bbf5
 import warnings
@@ -248,9 +248,9 @@ class MemoryKeeper(CacheSizer):
         """Give the running request the room that its drafter had."""
         self.ledger, self.drafting = self._undrafted, NO_DRAFTING
 
-# %% ../../nbs/loading/engine.ipynb #d002c464
-class Engine(MemoryKeeper):
-    """A network, its experts and its budget."""
+# %% ../../nbs/loading/engine.ipynb #5681cbb9
+class OpenModel(MemoryKeeper):
+    """A network with its weights, from loading to closing."""
 
     def __init__(
         self,
@@ -275,6 +275,23 @@ class Engine(MemoryKeeper):
         if self.cache.capacity == self.ledger.all_slots:
             self.cache.read_everything(progress)
         _open.add(self)
+
+    def close(self) -> None:
+        """Stop the reading threads, close the files and give up the weights, whoever still refers to the network."""
+        _open.discard(self)
+        self.cache.resize(0)
+        self.cache.reader.close()
+        self.pages.close()
+        drop_tapes(self.network)
+        for owner, name in self._weights:
+            delattr(owner, name)
+            setattr(owner, name, None)
+        self.media = None
+        weigh()
+
+# %% ../../nbs/loading/engine.ipynb #cfcf84ea
+class Engine(OpenModel):
+    """A network, its experts and its budget."""
 
     def _look(self, start: int, end: int, extra: int) -> int:
         """Run the vision tower for these tokens. Returns the bytes that its results hold."""
@@ -330,16 +347,3 @@ class Engine(MemoryKeeper):
             advance = self.network.advance(ids, state, tentative=tentative, taps=taps)
         self.union = sum(unions) / len(unions) if unions else 1.0
         return advance
-
-    def close(self) -> None:
-        """Stop the reading threads, close the files and give up the weights, whoever still refers to the network."""
-        _open.discard(self)
-        self.cache.resize(0)
-        self.cache.reader.close()
-        self.pages.close()
-        drop_tapes(self.network)
-        for owner, name in self._weights:
-            delattr(owner, name)
-            setattr(owner, name, None)
-        self.media = None
-        weigh()

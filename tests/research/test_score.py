@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import firewing
 from firewing.api.model import runtime_of
+from firewing.base.host import footprint
 from firewing.cli.evidence import score
 from firewing.research.evidence.records import all_evidence
 from firewing.research.gates.fidelity import fidelity_verdicts, figures
@@ -182,7 +183,7 @@ def test_requests_as_people_save_them(tmp_path):
 
 
 def test_exact_granite_follows_transformers(granite):
-    with firewing.load(granite, "1GB") as loaded:
+    with firewing.load(granite, footprint() + 900_000_000) as loaded:
         found = figures(score_reference(loaded, read_reference(FIXTURES / "granite-reference.jsonl.zst", 1)))
     assert found["tokens"] == 64 and found["top1"] == 1 and found["error_mean"] < 1e-3
 
