@@ -21,10 +21,10 @@ from .quantization.target_bounds import SHARES, TargetOnM1
 from .timing.peer import same_file_figures
 from .timing.rows import beyond_memory_row, bound_rows, figure, peer_rows, size_rows, speed_rows
 
-# %% ../../nbs/research/figures.ipynb #25d9377a
+# %% ../../nbs/research/figures.ipynb #6ed6d1a9
 def _speeds() -> str:
     record, scores, rows = published("formats"), published_scores(), dict[str, dict[str, str]]()
-    sizes = {row["format"]: row["size"] for row in size_rows(published("pack sizes"))}
+    sizes = {sample["format"]: sample["size"] for sample in record.samples}
     for row in speed_rows(record):
         name, agreement = row["format"], scores["lossless" if row["mode"] == "exact" else row["format"]]["top1"]
         about = {"Format": f"`{name}`", "Mode": row["mode"], "Size": f"{sizes[name]:.2f}", "Top-1": f"{agreement:.1%}"}
