@@ -104,7 +104,7 @@ def verify(
         listed = "".join(f"\n  {fault}" for fault in faults)
         raise CheckpointError(f"{folder} does not match its lock:{listed}\nRestore what is named, and verify again.")
 
-# %% ../../nbs/cli/checkpoints.ipynb #c73752af
+# %% ../../nbs/cli/checkpoints.ipynb #1c92ad20
 def twin(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     layers: Annotated[
@@ -123,7 +123,7 @@ def twin(
         str | None, typer.Option(metavar="MODEL", help="This Granite model instead, with experts four times as large.")
     ] = None,
     like: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A model in the README's table, or a folder with a config.json.")
+        str | None, typer.Option(metavar="MODEL", help="Such as gpt-oss-20b, or a folder with a config.json.")
     ] = None,
     four_bits: Annotated[bool, typer.Option("--four-bits", help="As converted by mlx-lm, not as released.")] = False,
 ) -> None:

@@ -21,7 +21,7 @@ from .target_bounds import bound_caption, target_speeds
 
 _all_ = ["target_speeds"]
 
-# %% ../../../nbs/research/quantization/frontier.ipynb #3f02a879
+# %% ../../../nbs/research/quantization/frontier.ipynb #af2d5380
 Scores = Mapping[str, Mapping[str, Any]]
 Point = dict[str, Any]
 EXACT = ("original", "lossless", "zstd")
@@ -41,7 +41,7 @@ def _floor() -> Any:
 def _names(base: Any, turned: bool) -> Any:
     above: dict[str, Any] = {"angle": 270, "align": "left", "dx": 7} if turned else {"dy": -12}
     below: dict[str, Any] = {"angle": 270, "align": "right", "dx": -7} if turned else {"dy": 12}
-    named, passes = base.encode(text="name:N"), alt.datum.top1 >= limit("top1")
+    named, passes = base.encode(text="name:N"), (alt.datum.top1 >= limit("top1")) & (alt.datum.name != "original")
     upper = named.transform_filter(passes).mark_text(**above).encode(y="high:Q")
     return upper + named.transform_filter(~passes).mark_text(**below).encode(y="low:Q")
 
