@@ -26,7 +26,7 @@ def test_a_figure_that_is_changed_by_hand_is_noticed_and_mended(tmp_path, monkey
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "docs").mkdir()
     true = BLOCK.search((ROOT / "README.md").read_text())[0]
-    (tmp_path / "README.md").write_text(changed := re.sub(r"\d\.\d \(", "99.9 (", true, count=1))
+    (tmp_path / "README.md").write_text(changed := re.sub(r"\d\.\d", "99.9", true, count=1))
     monkeypatch.chdir(tmp_path)
     with pytest.raises(EvidenceError, match="README.md differ"):
         write_figures(check=True)
