@@ -28,6 +28,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--list-skipped", type=Path, help="write the skipped tests to this file, for `pytest @FILE`")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--list-skipped"):
+        skipped = {report.nodeid for report in terminalreporter.stats.get("skipped", [])}
+        path.write_text("".join(f"{name}\n" for name in sorted(skipped)))
+
+
 def run_firewing(*arguments, env=None, **options):
     """Run the command line of this checkout in a process of its own."""
     command = [sys.executable, "-c", "from firewing.cli.main import main; main()", *map(str, arguments)]

@@ -141,7 +141,7 @@ def canvas_pieces(
     progress: Progress,
 ) -> Generator[Piece, None, None]:
     """The answer to request `number`, of at most `limit` tokens."""
-    options, geometry, meter = request.options, request.geometry(limit), Meter(engine.cache)
+    options, geometry, meter = request.options, request.geometry(limit), Meter(engine)
     stop_ids, first_token = frozenset() if options.ignore_eos else options.stop_ids, 0.0
     answer = Answer(unloaded.prompter.tokenizer, request.shape, options, stop_ids)
     with settled(options.cancelled), tracing(options.trace, number) as trace:

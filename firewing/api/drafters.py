@@ -57,7 +57,7 @@ class DraftSource:
                 if head and self.kind == "mtp"
                 else DFlash(self.catalog.config, target.network)
             )
-        return Blueprint(self.catalog, network, target.norms)
+        return target.beside(self.catalog, network)
 
 # %% ../../nbs/api/drafters.ipynb #fd623e0d
 def _defaults(target: Blueprint, has_head: bool) -> list[DraftSource]:

@@ -32,6 +32,7 @@ from ..chat.tokenizer import Tokenizer
 from ..checkpoint.sources import Source, locate
 from ..decode.sampling import check_number
 from ..loading.engine import about_other_models, held_by_models, weigh
+from ..loading.precision import checked_precision
 from ..models.config import MAX_CANVAS
 
 # %% ../../nbs/api/model.ipynb #c81ae970
@@ -172,12 +173,10 @@ def _make_way(source: Source, budget: int | None, progress: Progress) -> None:
             raise BudgetError(f"A memory budget of {format_size(budget)} is too small for one more model.{advice}")
 
 # %% ../../nbs/api/model.ipynb #47801879
-def found_within(
-    budget: int | None, source: Source, progress: Progress, norms: str | None = None, prompts_from: Source = None
-) -> UnloadedModel:
+def found_within(budget: int | None, source: Source, progress: Progress, **how: Any) -> UnloadedModel:
     """A checked model. A tokenizer that has to be built asks the budget first."""
     with room_from(within(budget)):
-        return UnloadedModel(source, progress, norms, prompts_from)
+        return UnloadedModel(source, progress, **how)
 
 
 def load(
@@ -188,6 +187,8 @@ def load(
     progress: Progress = no_progress,
     prompts_from: Source = None,
     keep_prefixes: bool | str | int = False,
+    precision: str = "auto",
+    kv_bits: int | None = None,
 ) -> Model:
     """Load a Hub id or a checkpoint folder; without one, the default model.
 
@@ -196,11 +197,15 @@ def load(
     `progress(step, done, total)` is told of downloading, loading and reading prompts.
     `prompts_from` is the exact checkpoint of a modified pack, whose experts then read every prompt.
     `keep_prefixes`, True or a size such as "20GB", keeps what has been read on the disk, for later processes.
+    `precision` is "auto", which may round the activations that meet quantized weights, or "float32", which never does.
+    `kv_bits`, 32, 16 or 8, is the width of the KV cache. By default it is 16 for quantized weights under "auto".
     """
     budget, cap = None if memory is None else parse_size(memory), prefix_cap(keep_prefixes or False)
+    checked_precision(precision, kv_bits)
     _make_way(source, budget, progress)
+    how = dict(norms=norms, prompts_from=prompts_from, precision=precision, kv_bits=kv_bits)
     try:
-        return Model(found_within(budget, source, progress, norms, prompts_from), budget, progress, cap)
+        return Model(found_within(budget, source, progress, **how), budget, progress, cap)
     except BudgetError as error:
         raise error.with_traceback(None) from None
 

@@ -52,7 +52,7 @@ def weights_key(catalog: Catalog) -> str:
 
 def model_key(unloaded: UnloadedModel) -> str:
     blueprints = filter(None, (unloaded.blueprint, unloaded.exact))
-    return " ".join([code_key(), *(f"{weights_key(it.catalog)} {it.norms}" for it in blueprints)])
+    return " ".join([code_key(), *(f"{weights_key(it.catalog)} {it.norms} {it.precision}" for it in blueprints)])
 
 # %% ../../nbs/api/prefix_keys.ipynb #c5c4198f
 def shared_tokens(unloaded: UnloadedModel, prompt: Any, checked: Checked) -> int:

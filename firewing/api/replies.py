@@ -12,7 +12,7 @@ from typing import Any
 from ..base.host import peak_footprint
 from ..decode.loop import Window
 from ..diffusion.settings import Geometry
-from ..storage.cache import ExpertCache
+from ..loading.engine import Engine
 
 # %% ../../nbs/api/replies.ipynb #a8959a16
 @dataclass
@@ -72,6 +72,8 @@ class Stats:
     tokens_per_union: float = 1.0  # A/U: above 1, drafting uses fewer experts for each token
     prefix_from: str | None = None  # "memory" or "disk", if some of the prompt was not read again
     prefix_miss: str | None = None  # why more of it was read than a conversation's next turn would need
+    activation_bits: int = 32  # of the activations that met quantized weights; 32 is float32
+    kv_bits: int = 32
 
     def __getitem__(self, name: str) -> Any:
         return asdict(self)[name]
@@ -129,8 +131,8 @@ class Piece:
 class Meter:
     """Times one request, and counts what it reads."""
 
-    def __init__(self, cache: ExpertCache) -> None:
-        self.cache = cache
+    def __init__(self, engine: Engine) -> None:
+        self.cache, self.precision = engine.cache, engine.blueprint.precision
         self.start = self.first = self._mark()
 
     def _mark(self) -> tuple[float, int, Any]:
@@ -141,6 +143,7 @@ class Meter:
 
     def stats(self, prompt_tokens: int, tokens: int, cached: int = 0, work: WindowCounts | None = None) -> Stats:
         work = work or WindowCounts(0)
+        precision: dict[str, Any] = self.precision.in_use()
         steps = work.windows - 1
         each, union = ((tokens - 1) / steps, (work.expert_union - 1) / steps) if steps > 0 else (1.0, 1.0)
         now, bytes_now, counts = self._mark()
@@ -162,4 +165,5 @@ class Meter:
             tokens_per_window=each,
             expert_union=union,
             tokens_per_union=each / union,
+            **precision,
         )

@@ -187,7 +187,7 @@ def _pieces(
     reuse: Reuse,
 ) -> Generator[Piece, None, None]:
     assert conversation.drafter
-    meter, cached = Meter(runtime.engine.cache), len(conversation.state)
+    meter, cached = Meter(runtime.engine), len(conversation.state)
     work = WindowCounts(controls.number, bool(request.forced_ids), conversation.drafter.name)
     answer = Answer(runtime.unloaded.prompter.tokenizer, turn.shape, controls.options, request.stop_ids)
     with closing(_tokens(runtime, request, conversation, controls, work, crowded)) as decoded:

@@ -26,6 +26,7 @@ from ..diffusion.settings import Settings
 from ..loading.blueprint import Blueprint, blueprint_of, locate_model, read_blueprint
 from ..loading.media import MediaInput, StreamedTower
 from ..loading.norms import chosen_norms
+from ..loading.precision import checked_precision
 from ..loading.prompts import check_pair
 
 # %% ../../nbs/api/unloaded.ipynb #ca210587
@@ -69,11 +70,18 @@ class UnloadedModel:
     """A checkpoint that has been found and checked, but not read."""
 
     def __init__(
-        self, source: Source, progress: Progress = no_progress, norms: str | None = None, prompts_from: Source = None
+        self,
+        source: Source,
+        progress: Progress = no_progress,
+        norms: str | None = None,
+        prompts_from: Source = None,
+        precision: str = "auto",
+        kv_bits: int | None = None,
     ) -> None:
-        norms = chosen_norms(norms)
+        norms, asked = chosen_norms(norms), checked_precision(precision, kv_bits)
         self.folder = locate_model(source, progress, checked_gguf)
         self.blueprint = read_blueprint(self.folder, norms)
+        self.blueprint.set_precision(*asked)
         self.exact = None if prompts_from is None else read_blueprint(locate_model(prompts_from, progress), norms)
         if self.exact:
             check_pair(self.blueprint, self.exact)

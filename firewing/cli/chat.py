@@ -29,8 +29,10 @@ from .prompt import System
 from firewing.cli.terminal import (
     Json,
     KeepPrefixes,
+    KvBits,
     Memory,
     ModelName,
+    PrecisionName,
     PromptsFrom,
     budget_of,
     harmless,
@@ -188,6 +190,8 @@ def chat(
     parse_special: ParseSpecial = False,
     diffusion: dict[str, Any] | None = None,
     prompts_from: PromptsFrom = None,
+    precision: PrecisionName = "auto",
+    kv_bits: KvBits = None,
     keep_prefixes: KeepPrefixes = None,
 ) -> None:
     """Talk with a model in the terminal."""
@@ -198,9 +202,10 @@ def chat(
     Options().with_changes(options)
     budget, cap = budget_of(memory), prefix_cap(keep_prefixes)
     ask = from_keyboard(history_file() if cap else None) if sys.stdin.isatty() else from_pipe
+    how = dict(prompts_from=prompts_from, precision=precision, kv_bits=kv_bits)
     with (
         progress_bar() as progress,
-        canvas_view(unloaded := found_within(budget, model, progress, prompts_from=prompts_from), show_canvas) as draw,
+        canvas_view(unloaded := found_within(budget, model, progress, **how), show_canvas) as draw,
     ):
         options["observer"] = draw
         if not (unloaded.prompter.tokenizer and unloaded.prompter.template):

@@ -24,8 +24,10 @@ from ..base.settings import settings
 from ..base.sizes import format_size, parse_size
 from firewing.cli.terminal import (
     Json,
+    KvBits,
     Memory,
     ModelName,
+    PrecisionName,
     PromptsFrom,
     Save,
     budget_of,
@@ -35,6 +37,7 @@ from firewing.cli.terminal import (
     write,
 )
 from ..loading.blueprint import locate_model
+from ..loading.precision import checked_precision
 from ..research.evidence import publishing
 from ..research.evidence.provenance import describe_model
 from ..research.evidence.records import Evidence, EvidenceError, all_evidence, new_evidence, save_evidence
@@ -69,7 +72,9 @@ def check(
 
     budget = budget_of(memory)
     with progress_bar() as progress:
-        samples = check_stages(unloaded := UnloadedModel(model, progress), budget, layer or (), progress)
+        samples = check_stages(
+            unloaded := UnloadedModel(model, progress, precision="float32"), budget, layer or (), progress
+        )
     first, stages, name = first_difference(samples), stage_table(samples), describe_model(unloaded.folder)["name"]
     place = f", in layer {first['layer']}" if first and first["layer"] is not None else ""
     failure = f"The first rung that differs is: {first['rung']}{place}." if first else None
@@ -120,7 +125,7 @@ def _record(
 
 # %% ../../nbs/cli/evidence.ipynb #55168d22
 def _record_from(
-    source: str, path: Path, cases: Cases, model: str | None, budget: int | None, max_tokens: int
+    source: str, path: Path, cases: Cases, model: str | None, budget: int | None, max_tokens: int, **how: Any
 ) -> dict[str, Any]:
     from firewing.research.gates.recording import ask_endpoint, ask_firewing, ask_transformers, full_request, prompt_ids
 
@@ -130,7 +135,7 @@ def _record_from(
     if source == "transformers" and not (find_spec("torch") and find_spec("transformers")):
         raise ScoreError("This needs torch and transformers: pip install 'firewing[oracle]'.")
     with progress_bar() as progress, ExitStack() as stack:
-        unloaded = UnloadedModel(model, progress) if local else None
+        unloaded = UnloadedModel(model, progress, **how) if local else None
         name = describe_model(unloaded.folder)["name"] if unloaded else str(model)
         requests = [full_request(case["request"], name, max_tokens) for case in cases]
         cases = [case | {"request": request} for case, request in zip(cases, requests, strict=True)]
@@ -147,6 +152,16 @@ def _record_from(
         return _record(path, cases, name, source, partial(map, partial(ask_firewing, loaded)), progress)
 
 # %% ../../nbs/cli/evidence.ipynb #c03f0c82
+def _precision_options(precision: str, kv_bits: int | None) -> dict[str, Any]:
+    """Those of the two that are not at their defaults."""
+    asked = zip(("precision", "kv_bits"), checked_precision(precision, kv_bits), strict=True)
+    return {name: value for name, value in asked if value not in ("auto", None)}
+
+
+def _in_words(options: dict[str, Any]) -> list[str]:
+    return [f"{key} {value}".replace("_", " ") for key, value in options.items() if value is not None]
+
+
 def _print_scores(report: dict[str, Any]) -> None:
     columns = ("tokens", "regret", "error_mean", "error_p99", "divergence_mean", "divergence_p99", "top1", "clear_top1")
     slices = [*report["slices"].items(), ("overall", report["overall"])]
@@ -176,6 +191,8 @@ def score(
     save: Save = False,
     json: Json = False,
     prompts_from: PromptsFrom = None,
+    precision: PrecisionName = "auto",
+    kv_bits: KvBits = None,
 ) -> None:
     """Measure how far a model's distribution is from a frozen reference's."""
     from firewing.research.gates.scoring import score_reference
@@ -183,6 +200,9 @@ def score(
     budget = budget_of(memory)
     if (source or resume or max_tokens) and not record:
         raise ScoreError("--source, --resume and --max-tokens are for a recording. Give the requests with --record.")
+    how = _precision_options(precision, kv_bits)
+    if record and how and (source or "firewing") != "firewing":
+        raise ScoreError("--precision and --kv-bits are Firewing's own, and another --source would ignore them.")
     if record and (save or prompts_from):
         raise ScoreError(
             "--save and --prompts-from are for a scoring, and --record scores nothing. Record first, and then score."
@@ -191,21 +211,22 @@ def score(
         if (reference.exists() and not resume) or not reference.parent.is_dir():
             raise ScoreError(f"{reference} already exists, or its folder does not. Name a new file, or add --resume.")
         requests = read_requests(record)[:cases]
-        made = _record_from(source or "firewing", reference, requests, model, budget, max_tokens or 64)
+        made = _record_from(source or "firewing", reference, requests, model, budget, max_tokens or 64, **how)
         return print_json(made) if json else write(f"Recorded {made['cases']} cases in {reference}\n")
     frozen = read_reference(reference, cases)
     with (
         progress_bar() as progress,
-        Model(unloaded := UnloadedModel(model, progress, prompts_from=prompts_from), budget) as loaded,
+        Model(unloaded := UnloadedModel(model, progress, prompts_from=prompts_from, **how), budget) as loaded,
     ):
         samples, mode = score_reference(loaded, frozen, progress), loaded.mode
     name = describe_model(unloaded.folder)["name"]
     command = command_line(
-        "score", reference, model=_named(model), memory=memory, cases=cases, prompts_from=prompts_from
+        "score", reference, model=_named(model), memory=memory, cases=cases, prompts_from=prompts_from, **how
     )
-    details = {"reference": frozen.about}
+    details = {"reference": frozen.about, **unloaded.blueprint.precision.in_use()}
     whole = len(samples) == frozen.total  # a part, or another reference, never takes the place of a full scoring
-    experiment = f"score ({frozen.sha256[:12]}{'' if whole else ', in part'}{', exact prompts' * bool(prompts_from)})"
+    notes = ["in part"] * (not whole) + ["exact prompts"] * bool(prompts_from) + _in_words(how)
+    experiment = f"score ({', '.join([frozen.sha256[:12], *notes])})"
     evidence = new_evidence(experiment, "endpoint", "", unloaded.folder, samples, mode=mode, settings=details)
     report = {"model": name, "mode": mode, **details, "overall": fidelity.figures(samples)}
     report["slices"] = fidelity.slice_figures(samples)
@@ -253,6 +274,8 @@ def bench(
     max_footprint: Annotated[str | None, typer.Option(metavar="SIZE", help="Stop above this. Default: 13GiB.")] = None,
     save: Save = False,
     json: Json = False,
+    precision: PrecisionName = "auto",
+    kv_bits: KvBits = None,
 ) -> None:
     """Time cold and warm runs, and stop if the machine is put at risk."""
     if source and model:
@@ -263,16 +286,18 @@ def bench(
         raise RequestError("--sustained takes a number of minutes above 0.")
     options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "seed": 0, "draft": draft}
     Options().with_changes(options)
+    how = _precision_options(precision, kv_bits)
     policy = Policy(footprint=parse_size(max_footprint)) if max_footprint else Policy()
     budget, warm = budget_of(memory), max(warm, 2) if sustained else warm
     with progress_bar() as progress:
         name = describe_model(folder := locate_model(source or model, progress))["name"]
-        job = Job(folder, budget, prompt_tokens, options, policy=policy)
+        job = Job(folder, budget, prompt_tokens, options, policy=policy, loading=how)
         outcome = run_bench(job, cold, warm, 60 * (sustained or 0), progress)
     modes = {sample["mode"] for sample in outcome.samples} or {outcome.mode}
     asked: dict[str, Any] = dict(memory=memory, prompt_tokens=prompt_tokens, max_tokens=max_tokens, cold=cold)
     asked |= dict(warm=warm, sustained=sustained, temperature=temperature or None, draft=draft and Path(draft).name)
-    shape = ", ".join(f"{key} {value}".replace("_", " ") for key, value in asked.items() if value is not None)
+    asked |= how
+    shape = ", ".join(_in_words(asked))
     command = command_line("bench", _named(source or model), **asked | {"draft": draft}, max_footprint=max_footprint)
     details: dict[str, Any] = dict(mode=max(modes), start="mixed" if warm else "cold", failure=outcome.failure)
     details["settings"] = asked | {"policy": asdict(policy), "breach": outcome.breach}

@@ -30,8 +30,10 @@ from ..chat.tools import read_format, read_tools
 from .prompt import GivenPrompt, Images, Stdin, System, Typed, Videos
 from firewing.cli.terminal import (
     Json,
+    KvBits,
     Memory,
     ModelName,
+    PrecisionName,
     PromptsFrom,
     budget_of,
     harmless,
@@ -124,11 +126,13 @@ def summary(reply: Reply) -> str:
     kept = f", {stats.cached_prompt_tokens:,} of {len(reply.prompt_ids):,} reused from {stats.prefix_from}"
     used = reply.geometry
     steps = f"{sum(used.steps)} steps on {used.canvases} × {used.canvas} tokens of canvas | " if used else ""
+    widths = ("activations", stats.activation_bits), ("KV cache", stats.kv_bits)
+    narrow = "".join(f"{bits}-bit {name} | " for name, bits in widths if bits < 32)
     return (
         f"{count} token{'s' * (count != 1)} at {stats.decode_tokens_per_second:.1f} tokens/s | "
         f"prompt read at {stats.prefill_tokens_per_second:.1f} tokens/s{kept if stats.prefix_from else ''} | "
         f"cache hit rate {stats.cache_hit_rate:.0%} | {drafts if stats.drafted_tokens else steps}"
-        f"peak memory {format_size(stats.peak_memory_bytes)} | {reply.mode} mode"
+        f"peak memory {format_size(stats.peak_memory_bytes)} | {narrow}{reply.mode} mode"
     )
 
 # %% ../../nbs/cli/generate.ipynb #3fa374c0
@@ -205,6 +209,8 @@ def generate(
     stdin: Stdin = None,
     parse_special: ParseSpecial = False,
     prompts_from: PromptsFrom = None,
+    precision: PrecisionName = "auto",
+    kv_bits: KvBits = None,
     system: System = None,
     reasoning_budget: Annotated[int | None, typer.Option(help="Close the thought after this many tokens.")] = None,
 ) -> None:
@@ -227,9 +233,10 @@ def generate(
     request = (
         given := GivenPrompt(prompt, ids, image, video, stdin, tools, schema, force_ids, force_windows, system=system)
     ).value()
+    how = dict(prompts_from=prompts_from, precision=precision, kv_bits=kv_bits)
     with (
         progress_bar() as progress,
-        canvas_view(unloaded := found_within(budget, model, progress, prompts_from=prompts_from), show_canvas) as draw,
+        canvas_view(unloaded := found_within(budget, model, progress, **how), show_canvas) as draw,
     ):
         with room_from(within(budget)):
             checked = unloaded.check(request, options := options | {"observer": draw})

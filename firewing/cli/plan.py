@@ -13,7 +13,7 @@ from ..base.errors import BudgetError
 from ..base.host import available_memory
 from ..base.settings import settings
 from ..base.sizes import format_size
-from .terminal import Json, Memory, budget_of, harmless, print_json, progress_bar
+from .terminal import Json, KvBits, Memory, PrecisionName, budget_of, harmless, print_json, progress_bar
 from ..planning.plan import Plan, make_plan
 from ..planning.rates import machine_profile
 
@@ -32,6 +32,7 @@ def _disk_lines(disk: dict[str, Any]) -> list[str]:
 def _memory_lines(memory: dict[str, Any]) -> list[str]:
     return [
         f"Memory: a budget of {format_size(memory['budget_bytes'])}, with a context of {memory['context']:,} tokens.",
+        f"  The KV cache has {memory['kv_bits']} bits.",
         *(f"  {name:16}{format_size(size):>8}" for name, size in memory["ledger"].items()),
         f"  {'predicted peak':16}{format_size(memory['peak_bytes']):>8}",
         f"  The cache holds {memory['cache_slots']:,} of {memory['experts']:,} experts.",
@@ -87,12 +88,14 @@ def plan(
     ] = None,
     machine: Annotated[str | None, typer.Option(help="Plan for another machine, such as m1-mini-16gb.")] = None,
     json: Json = False,
+    precision: PrecisionName = "auto",
+    kv_bits: KvBits = None,
 ) -> None:
     """Say whether a model fits the disk and the memory, and how fast it will run, without loading or downloading it."""
     profile = None if machine is None else machine_profile(machine)
     source = settings()["target"]["model"] if model is None and profile else model
     with progress_bar() as progress:
-        made = make_plan(source, budget_of(memory), context, profile, progress)
+        made = make_plan(source, budget_of(memory), context, profile, progress, precision, kv_bits)
     print_json(asdict(made)) if json else print(harmless(plan_text(made)))
     if not (json or profile) and made.memory["peak_bytes"] > (free := available_memory()):
         print(f"\nOnly {format_size(free)} of memory is free now, so a run with this budget would swap or be stopped.")

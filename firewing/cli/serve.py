@@ -31,8 +31,10 @@ from .generate import ParseSpecial
 from firewing.cli.terminal import (
     Json,
     KeepPrefixes,
+    KvBits,
     Memory,
     ModelName,
+    PrecisionName,
     PromptsFrom,
     budget_of,
     print_json,
@@ -108,6 +110,8 @@ def serve(
     parse_special: ParseSpecial = False,
     diffusion: dict[str, Any] | None = None,
     prompts_from: PromptsFrom = None,
+    precision: PrecisionName = "auto",
+    kv_bits: KvBits = None,
     keep_prefixes: KeepPrefixes = None,
     reuse_prefix: Annotated[
         bool | None, typer.Option(help="Start from earlier prompts. Default: unless forcing or tracing.")
@@ -130,7 +134,7 @@ def serve(
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     with listener, progress_bar() as progress:
-        unloaded = UnloadedModel(model, progress, prompts_from=prompts_from)
+        unloaded = UnloadedModel(model, progress, prompts_from=prompts_from, precision=precision, kv_bits=kv_bits)
         cap = _usable_cap(cap, keep_prefixes is not None, not unloaded.diffusion and reuse_prefix is not False)
         forced = [forced_ids(path, unloaded.blueprint.network.vocab_size) for path in force_ids or ()]
         example: Any = [{"role": "user", "content": "Hello"}] if unloaded.prompter.template else [0]

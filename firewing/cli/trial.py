@@ -91,8 +91,6 @@ OPTIONAL = [step for step in STEPS if step not in ("verify", "reference", "pack"
 def _require_sound(setup: Setup) -> None:
     if unknown := set(setup.skip) - set(OPTIONAL):
         raise RequestError(f"{quoted(min(unknown))} is no step that can be skipped. Those are {', '.join(OPTIONAL)}.")
-    if "check" not in setup.skip and not (find_spec("torch") and find_spec("transformers")):
-        raise RequestError("The check needs torch and transformers: pip install 'firewing[oracle]', or --skip check.")
     if not 0 <= setup.sizes.sustained < math.inf:
         raise RequestError("--sustained takes a number of minutes, or 0 for none.")
     if setup.revision and (setup.lock or not setup.revision.isprintable()):
@@ -103,6 +101,8 @@ def _require_sound(setup: Setup) -> None:
     read_catalog(setup.source, check_drift=False)
     if setup.reference:
         read_reference(setup.reference, limit=1)
+    if "check" not in setup.skip and not (find_spec("torch") and find_spec("transformers")):
+        raise RequestError("The check needs torch and transformers: pip install 'firewing[oracle]', or --skip check.")
 
 # %% ../../nbs/cli/trial.ipynb #1613297a
 def _save_copies(bundle: Bundle, command: str) -> Path:

@@ -75,7 +75,8 @@ def _values(rows: PositionRows, span: range) -> np.ndarray:
 
 def _fill(rows: PositionRows, span: range, wanted: range, reader: PartReader, state: State) -> None:
     """Read the next array, which holds `span`, and put its `wanted` part into some of a state's rows."""
-    values = reader.array([len(span), *rows.buffer.shape[::2]])[wanted.start - span.start : wanted.stop - span.start]
+    values = reader.array([len(span), *rows.buffer.shape[::2]], str(rows.buffer.dtype).rpartition(".")[2])
+    values = values[wanted.start - span.start : wanted.stop - span.start]
     mx.eval(rows.write(wanted.start, values, state.capacity // rows.stride))
 
 
@@ -89,7 +90,7 @@ class Parcel(NamedTuple):
 
     @property
     def size(self) -> int:
-        rows = (4 * len(span) * rows.buffer.shape[0] * rows.buffer.shape[2] for rows, span in self.spans)
+        rows = (len(span) * rows.row_bytes for rows, span in self.spans)
         parts = len(self.opening), *rows, *(array.nbytes for array in self.arrays)
         return sum(parts) + SUM_BYTES * len(parts)
 

@@ -8,6 +8,7 @@ __all__ = ['MAX_DENSE_BYTES', 'build_network', 'check_config', 'place_of', 'stra
 import math
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from .gguf import GgufLayout, translated
 from .layout import Layout, quantization
 from .norms import is_conversion, settle_norms
 from .packed import PackLayout, open_layout
+from .precision import Precision, narrow_kv_cache, precision_for
 from ..models.decoder import Decoder
 from ..models.families import family_of
 from ..models.parts import Need, needs
@@ -137,6 +139,23 @@ class Blueprint:
         if self.norms == "shifted" and catalog.metadata is None:  # MLX's converters round the sums
             self.layout.mode = "modified"
         self._matrices: WeakValueDictionary[str, Matrix] = WeakValueDictionary()
+        self.precision = Precision()
+
+    def set_precision(self, precision: str, kv_bits: int | None) -> None:
+        """Take the two options of `load`, once and before any weight is read. Without this, nothing is rounded."""
+        records = [self.places[path] for path, need in self.needs.items() if need.kind == "matrix"]
+        records += [self.places[path](0) for path in self.expert_paths]
+        formats = {matrix.encoding.format for record in records for matrix in record.stored}
+        self.precision = precision_for(formats, self.layout.mode, precision, kv_bits)
+        narrow_kv_cache(self.network, self.precision.kv_bits)
+
+    def beside(self, catalog: Catalog, network: Any = None) -> "Blueprint":
+        """The blueprint of a network that works with this one, or else of a fresh copy, at the same precision."""
+        other = Blueprint(catalog, network, self.norms)
+        other.precision = self.precision
+        if network is None:
+            narrow_kv_cache(other.network, self.precision.kv_bits)
+        return other
 
     def _name(self, path: str) -> str:
         return "embed_tokens.weight" if path == "lm_head.weight" and self.network.tied else path
@@ -175,16 +194,16 @@ class Blueprint:
 
     def read(self, path: str, cache: ExpertCache) -> Any:
         """What the need at `path` becomes."""
-        need, place = self.needs[path], self.places[path]
+        need, place, bits = self.needs[path], self.places[path], self.precision.activation_bits
         if need.kind == "experts":
-            return StreamedExperts(cache, self.expert_paths.index(path), need.activation)
+            return StreamedExperts(cache, self.expert_paths.index(path), need.activation, bits)
         if need.kind == "table" and not isinstance(place, Record):
             scale = self.scales[path]
             return RowTable(place, cache.reader, float(scale.read(cache.reader)[0].values()) if scale else 1.0)
         if isinstance(place, np.ndarray):
             return place
         if (matrix := self._matrices.get(name := self._name(path))) is None:  # a head may share a table's memory
-            matrix = self._matrices[name] = place.read(cache.reader)[0]
+            matrix = self._matrices[name] = replace(place.read(cache.reader)[0], activation_bits=bits)
         if need.kind == "integers":
             return np.array(matrix.part(0, mx.uint8, matrix.encoding.rows, 1)).ravel().view(np.int64)
         return ResidentTable(matrix) if need.kind == "table" else _usable(matrix, need, self.norms)

@@ -261,7 +261,7 @@ class OpenModel(MemoryKeeper):
         prompts: Blueprint | None = None,
     ) -> None:
         if next(needs(blueprint.network), None) is None:  # an earlier engine has tied it to its own cache
-            blueprint = Blueprint(blueprint.catalog, norms=blueprint.norms)
+            blueprint = blueprint.beside(blueprint.catalog)
         super().__init__(blueprint, budget)
         self.mode, self.union = blueprint.layout.mode, 1.0
         self.network.spill_to(Overflow(self.pages, self.ledger.resident_tokens))

@@ -69,6 +69,7 @@ class Ledger:
         copied = resident // 16  # one buffer may be growing
         layer_in_hand = min(demand.rows, demand.block) * working.block_row + copied + 4 * LEAST_STRIDE * self.lazy
         layer_in_hand += working.gathered if spilled else 0
+        layer_in_hand += min(tokens, working.reach or tokens) * working.dequantized * self.lazy
         return {
             "process": self.process,
             "reserve": self.reserve,

@@ -28,7 +28,7 @@ class StreamedTower:
             raise RequestError(f"{model.catalog.folder} takes only text: it has no vision tower.")
         require(tower.width == model.network.config.hidden_size, "out_hidden_size must equal hidden_size")
         self.network = cast(Any, tower)
-        self.blueprint = Blueprint(model.catalog, self.network, model.norms)
+        self.blueprint = model.beside(model.catalog, self.network)
         self.modules = dict(tower.named_modules())
 
     def part(self, path: str, cache: ExpertCache) -> Any:

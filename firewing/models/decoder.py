@@ -15,7 +15,7 @@ import numpy as np
 from .parts import Embedding, Experts, Linear
 from .rotary import Rotary
 from .spill import Overflow
-from .state import LayerState, Rows, State, arrays_of
+from .state import LayerState, Rows, State, arrays_of, kv_cache_of
 from ..ops.matrix import matrix_rows
 from ..ops.pacing import LEAST_STRIDE, finish, striding
 
@@ -129,6 +129,7 @@ class WorkingBytes(NamedTuple):
     reach: int = 0  # tokens that one query reads back, and so the fewest that stay in memory
     gathered: int = 0  # for the rows that are read back
     keeps_blocks: bool = False  # the state holds a whole block, and has room for no more than BLOCK_ROWS
+    dequantized: int = 0  # for each token that is read back, where MLX attends to a float32 copy of a narrow cache
 
 
 class Advance(NamedTuple):
@@ -142,6 +143,7 @@ class Decoder(nn.Module):
     layers: list[Layer]
     rotary: Rotary
     footprint: WorkingBytes
+    kv_bits = 32
     canvas_length = 0  # of a diffusion model, which also has `denoise`
 
     def __init__(self, vocab_size: int, width: int, tied: bool) -> None:
@@ -172,7 +174,10 @@ class Decoder(nn.Module):
         """Have new states keep the `spillable` part of a long context there."""
 
     def new_state(self) -> State:
-        return State([layer.new_state() for layer in self.layers])
+        state = State([layer.new_state() for layer in self.layers])
+        for rows in kv_cache_of(state.layers):
+            rows.narrow(self.kv_bits)
+        return state
 
     def advance(
         self,

@@ -37,8 +37,7 @@ class SpillingRows(PositionRows):
 
     def __init__(self, heads: int, width: int, overflow: Overflow) -> None:
         super().__init__(heads, width)
-        self.overflow, self.row_shape, self.row_bytes = overflow, (heads, width), 4 * heads * width
-        self.pages, self.shared = list[Any](), set[int]()
+        self.overflow, self.pages, self.shared = overflow, list[Any](), set[int]()
 
     def _own_page(self, number: int, kept: int) -> Any:
         """The page to write to, with its first `kept` rows as they were."""
@@ -55,21 +54,22 @@ class SpillingRows(PositionRows):
         return self.pages[number]
 
     def write(self, first: int, new: mx.array, capacity: int) -> mx.array:
-        """Like `Log.write`. Rows after the new ones are lost."""
+        """Like `PositionRows.write`. Rows after the new ones are lost."""
         file, resident = self.overflow.pages, self.overflow.resident
         done = min(len(new), max(0, resident - first))
         super().write(first, new if done == len(new) else new[:done], min(capacity, resident))
         while done < len(new):
             number, row = divmod(first + done - resident, GROWTH)
-            rows = np.array(new[done : (done := done + GROWTH - row)])
+            rows = np.array(self.stored(new[done : (done := done + GROWTH - row)]))
             file.write(self._own_page(number, row).offset + row * self.row_bytes, rows)
         return self.buffer
 
     def rows(self, positions: np.ndarray) -> mx.array:
         """[heads, len(positions), width] for ascending positions."""
         file, resident = self.overflow.pages, self.overflow.resident
-        rows, near = np.empty((len(positions), *self.row_shape), np.float32), np.searchsorted(positions, resident)
-        rows[:near] = np.array(self.buffer, copy=False).swapaxes(0, 1)[positions[:near]]
+        held, near = np.array(self.buffer, copy=False).swapaxes(0, 1), np.searchsorted(positions, resident)
+        rows = np.empty((len(positions), *held.shape[1:]), held.dtype)
+        rows[:near] = held[positions[:near]]
         if near < len(positions):
             numbers, inside = np.divmod(positions[near:].astype(np.int64) - resident, GROWTH)
             starts = np.array([self.pages[number].offset for number in numbers.tolist()])
@@ -77,7 +77,7 @@ class SpillingRows(PositionRows):
         return mx.array(np.ascontiguousarray(rows.swapaxes(0, 1)))
 
     def __copy__(self) -> "SpillingRows":
-        other = SpillingRows(*self.row_shape, self.overflow)
+        other = SpillingRows(len(self.buffer), self.width, self.overflow)
         other.buffer, other.pages = copy.copy(self.buffer), list(self.pages)
         self.shared, other.shared = set(range(len(self.pages))), set(range(len(self.pages)))
         return other

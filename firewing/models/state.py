@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['GROWTH', 'LayerState', 'Rows', 'Memory', 'capacity_for', 'Buffered', 'PositionRows', 'Window', 'Recurrence', 'Held',
-           'arrays_of', 'State']
+           'arrays_of', 'kv_cache_of', 'State']
 
 # %% ../../nbs/models/state.ipynb #c6bab096
 import copy
@@ -13,7 +13,9 @@ from typing import Any, Self
 import mlx.core as mx
 import numpy as np
 
+from ..ops.attention import narrow_rows
 from ..ops.backend import cpu_kernels
+from ..ops.kv_cache import KV_TYPES, kv_row_bytes
 from ..ops.recurrent import gated_delta
 
 # %% ../../nbs/models/state.ipynb #f1a4354f
@@ -53,15 +55,28 @@ class Buffered(Memory):
     """Rows that are written in place, into a buffer [heads, capacity, width]."""
 
     def __init__(self, heads: int, width: int) -> None:
-        self.buffer = mx.zeros((heads, 0, width))
+        self.buffer, self.width = mx.zeros((heads, 0, width)), width
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one position, in all heads."""
+        return self.buffer.shape[0] * self.buffer.shape[2] * self.buffer.itemsize
+
+    def narrow(self, bits: int) -> None:
+        """Hold rows of so many bits. There must be none yet."""
+        self.buffer = mx.zeros((len(self.buffer), 0, kv_row_bytes(self.width, bits) * 8 // bits), KV_TYPES[bits])
+
+    def stored(self, new: mx.array) -> mx.array:
+        return new if new.dtype == self.buffer.dtype else narrow_rows(new, 8 * self.buffer.itemsize)
 
     def write(self, first: int, new: mx.array, capacity: int) -> mx.array:
-        """Store new [rows, heads, width] from position `first` on, and return the whole buffer."""
+        """Store new [rows, heads, width], in float32 or as they are stored, from `first` on. Returns the buffer."""
         if (missing := capacity - self.buffer.shape[1]) > 0:
             self.buffer = mx.pad(self.buffer, [(0, 0), (0, missing), (0, 0)])
             mx.eval(self.buffer)
-        if len(new) and not ((kernels := cpu_kernels()) and kernels.write_rows(self.buffer, first, new)):
-            self.buffer[:, first : first + len(new)] = new.swapaxes(0, 1)
+        kernels = new.dtype == mx.float32 and cpu_kernels()
+        if len(new) and not (kernels and kernels.write_rows(self.buffer, first, new)):
+            self.buffer[:, first : first + len(new)] = self.stored(new).swapaxes(0, 1)
         return self.buffer
 
     def arrays(self) -> list[mx.array]:
@@ -153,6 +168,11 @@ LayerState = dict[str, Any]
 def arrays_of(state: LayerState) -> list[mx.array]:
     """Everything that one layer remembers."""
     return [array for memory in state.values() for array in memory.arrays()]
+
+
+def kv_cache_of(layers: Sequence[LayerState]) -> list[Buffered]:
+    """The keys and the values of the layers that attend."""
+    return [layer[name] for layer in layers for name in ("keys", "values") if name in layer]
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Case', 'Operation', 'TOLERANCE', 'difference', 'route_case', 'mix_case', 'select_case', 'attention_case',
-           'delta_case']
+           'narrow_case', 'delta_case']
 
 # %% ../../nbs/ops/cases.ipynb #3a3466e3
 from collections.abc import Callable
@@ -10,6 +10,8 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+
+from .kv_cache import KV_GROUP, dequantized, narrowed
 
 # %% ../../nbs/ops/cases.ipynb #b646a284
 Case = list[tuple[Any, Any]]  # for each result, what is found and what is expected
@@ -53,9 +55,17 @@ def select_case(random: np.random.Generator, select_keys: Operation) -> Case:
 
 # %% ../../nbs/ops/cases.ipynb #fbf06183
 def attention_case(
-    random: np.random.Generator, attend: Operation, listed: bool, width: int, sharing: int, sunk: bool = False
+    random: np.random.Generator,
+    attend: Operation,
+    listed: bool,
+    width: int,
+    sharing: int,
+    sunk: bool = False,
+    bits: int = 32,
 ) -> Case:
-    q, (keys, values) = random.normal(size=(18, 2 * sharing, width)), random.normal(size=(2, 2, 40, width))
+    q, cache = random.normal(size=(18, 2 * sharing, width)), mx.array(random.normal(size=(2, 2, 40, width)))
+    cache = narrowed(cache, bits) if bits < 32 else cache
+    keys, values = np.array(dequantized(cache, width))
     starts, positions = random.integers(20, size=(18, 1)), np.arange(40)
     stops = starts + random.integers(1, 21, size=(18, 1))
     scores = np.einsum("rhw,hpw->hrp", q, keys.repeat(sharing, axis=0)) / 8
@@ -64,11 +74,20 @@ def attention_case(
     shares = _softmax(np.dstack([scores, np.tile(sinks[:, None], 18)]))[..., :-1]
     expected = np.einsum("hrp,hpw->rhw", shares, values.repeat(sharing, axis=0))
     visible = np.where(starts + positions < stops, starts + positions, -1) if listed else np.hstack([starts, stops])
-    given = [(q[:rows], keys, values, visible[:rows].astype(np.int32)) for rows in (1, 18)]
+    given = [(q[:rows], *np.array(cache), visible[:rows].astype(np.int32)) for rows in (1, 18)]
     return [
         (attend(*map(mx.array, arrays), 1 / 8, *[mx.array(sinks)] * sunk), expected[: len(arrays[0])])
         for arrays in given
     ]
+
+
+def narrow_case(random: np.random.Generator, narrow: Operation, width: int, bits: int) -> Case:
+    """Each value is a third of a step from its code, so that no tie can go either way."""
+    codes, steps = random.integers(-(top := 2 ** (bits - 1) - 1), top, (3, 2, width)), random.lognormal(size=(3, 2, 1))
+    codes[..., ::KV_GROUP] = top
+    x = (codes + random.choice([-1 / 3, 1 / 3], codes.shape) * (np.abs(codes) < top)) * steps
+    rows = narrow(mx.array(x), bits)
+    return [(dequantized(rows, width), codes * steps), (np.array(rows)[..., :width] == codes, np.ones(codes.shape))]
 
 
 def delta_case(random: np.random.Generator, gated_delta: Operation, key_heads: int, heads: int, width: int) -> Case:

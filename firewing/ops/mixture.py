@@ -37,10 +37,12 @@ def _biased(x: mx.array, weight: Matrix) -> mx.array:
     return linear(x, weight) if (bias := bias_of(weight)) is None else linear(x, weight) + bias
 
 
-def expert_mlp(x: mx.array, bank: Bank, rows: mx.array, chosen: mx.array, activation: str = "silu") -> mx.array:
-    """[pairs, width]: row `rows[p]` of x through expert `chosen[p]`, for each pair p."""
+def expert_mlp(
+    x: mx.array, bank: Bank, rows: mx.array, chosen: mx.array, activation: str = "silu", activation_bits: int = 32
+) -> mx.array:
+    """[pairs, width]: row `rows[p]` of x through expert `chosen[p]`, for each pair p. The bits are as in `Matrix`."""
     if kernels := cpu_kernels():
-        return kernels.expert_mlp(x, bank.native, rows, chosen, activation)
+        return kernels.expert_mlp(x, bank.native, rows, chosen, activation, activation_bits)
     numbers, sources = np.array(chosen).ravel(), np.array(rows).ravel()
     if on_metal() and (found := metal.expert_mlp(x, bank, sources.tolist(), numbers.tolist(), activation)) is not None:
         return found

@@ -48,12 +48,14 @@ class Matrix:
     encoding: Encoding
     offsets: tuple[int, ...]
     bias: "Matrix | None" = None  # for `expert_mlp` to add: a row of plain floats, or every second one of a longer row
+    activation_bits: int = 32  # to which the CPU rounds the inputs of `linear`, if the weights are integer codes
 
     @cached_property
     def native(self) -> Any:
         """The same matrix, for the tuned kernels."""
         e = self.encoding
-        return extension().weights(self.buffer, e.format, e.rows, e.cols, self.offsets, e.bits, e.group, e.scale_format)
+        about = e.format, e.rows, e.cols, self.offsets, e.bits, e.group, e.scale_format, self.activation_bits
+        return extension().weights(self.buffer, *about)
 
     def part(self, index: int, dtype: mx.Dtype, rows: int, cols: int) -> mx.array:
         """One part as a typed view of the buffer."""

@@ -25,6 +25,7 @@ from ..checkpoint.sources import NotDownloaded, is_absent_target, locate, parse_
 from ..loading.blueprint import Blueprint, blueprint_of, check_config
 from ..loading.engine import draw_up_ledger
 from ..loading.ledger import Ledger, PassDemand, longest_context, pass_demand, require_room
+from ..loading.precision import checked_precision
 from ..loading.target import target_catalog
 from .rates import Machine, MachineRates, measure_rates, measure_stand_ins
 from firewing.planning.speed import (
@@ -48,8 +49,9 @@ class Subject(NamedTuple):
     unloaded: UnloadedModel | None = None  # if it is here
 
 
-def _on_this_disk(location: Path) -> Subject:
-    unloaded, files = UnloadedModel(location), [home_of(location) / name for name in list_files(location)]
+def _on_this_disk(location: Path, precision: str, kv_bits: int | None) -> Subject:
+    unloaded = UnloadedModel(location, precision=precision, kv_bits=kv_bits)
+    files = [home_of(location) / name for name in list_files(location)]
     size = sum(file.stat().st_size for file in files if file.exists())
     return Subject(hub_origin(location)[0] or str(location), unloaded.blueprint, size, 0, home_of(location), unloaded)
 
@@ -73,13 +75,16 @@ def _on_the_hub(source: str, progress: Progress) -> Subject:
     return Subject(source, blueprint_of(catalog, "shifted"), size, missing, listing.cached)  # no gain can be read
 
 
-def _subject(source: str | None, progress: Progress) -> Subject:
+def _subject(source: str | None, progress: Progress, precision: str, kv_bits: int | None) -> Subject:
     if source and is_absent_target(source):
-        return _described(source)
-    try:
-        return _on_this_disk(locate(source, fetch=False))
-    except NotDownloaded:
-        return _on_the_hub(source or setting("model", "default"), progress)
+        subject = _described(source)
+    else:
+        try:
+            return _on_this_disk(locate(source, fetch=False), precision, kv_bits)
+        except NotDownloaded:
+            subject = _on_the_hub(source or setting("model", "default"), progress)
+    subject.blueprint.set_precision(precision, kv_bits)
+    return subject
 
 # %% ../../nbs/planning/plan.ipynb #f6340ef3
 def _disk(subject: Subject, elsewhere: bool) -> dict[str, Any]:
@@ -209,9 +214,11 @@ def make_plan(
     context: int | None = None,
     machine: Machine | None = None,
     progress: Progress = no_progress,
+    precision: str = "auto",
+    kv_bits: int | None = None,
 ) -> Plan:
     """The plan for a model on this machine or another. `context` counts the prompt and the answer."""
-    subject = _subject(source, progress)
+    subject = _subject(source, progress, *checked_precision(precision, kv_bits))
     blueprint, here, canvas = subject.blueprint, subject.unloaded is not None, subject.blueprint.network.canvas_length
     store, twin = blueprint.expert_store(), twin_kind(blueprint.catalog.config)
     ledger, positions = _ledger(blueprint, store, budget, machine, not here), blueprint.network.rotary.longest_context
@@ -222,10 +229,10 @@ def make_plan(
     usual = setting("gates", "decode_prompt_tokens", int, "a whole number") if machine else USUAL_CONTEXT
     context = context or max(1, min(usual, longest))
     prompt = pass_demand(ledger, context, context, extra)
-    memory, speed = _memory(ledger, prompt, longest), None
+    memory, speed = _memory(ledger, prompt, longest) | {"kv_bits": blueprint.precision.kv_bits}, None
     if memory["fits"]:
         measure = measure_rates if here and twin != "sparse" else measure_stand_ins
-        rates = machine.rates if machine else measure(store)
+        rates = machine.rates if machine else measure(store, blueprint.precision.activation_bits)
         speed = (_canvas_speed if canvas else _token_speed)(blueprint, store, rates, memory, prompt.rows, bool(machine))
         speed = {"kind": "bound" if machine else "prediction", **speed, "rates": asdict(rates)}
     disk, where = _disk(subject, machine is not None), machine.name if machine else "this machine"

@@ -80,7 +80,7 @@ def _read_sample(store: ExpertStore) -> tuple[float, float, list[Expert]]:
 MANY_ROWS, CHAIN = 64, 16
 
 
-def measure_rates(store: ExpertStore) -> MachineRates:
+def measure_rates(store: ExpertStore, activation_bits: int = 32) -> MachineRates:
     """This machine's rates on some of a model's experts."""
     making, reading, experts = _read_sample(store)
     groups = [experts[first : first + store.top] for first in range(0, len(experts) - store.top + 1, store.top)]
@@ -89,7 +89,8 @@ def measure_rates(store: ExpertStore) -> MachineRates:
 
     def through(banks: list[Bank], rows: int) -> float:
         x, (pairs, places) = mx.full((rows, shape.cols), 0.01), every_pair(rows, store.top)
-        return _seconds(lambda: mx.eval([expert_mlp(x, bank, pairs, places % store.top) for bank in banks]))
+        how = pairs, places % store.top, "silu", activation_bits
+        return _seconds(lambda: mx.eval([expert_mlp(x, bank, *how) for bank in banks]))
 
     def chains() -> None:
         x = gain[None]
@@ -106,7 +107,7 @@ def measure_rates(store: ExpertStore) -> MachineRates:
 STAND_IN_BYTES = 2 * SAMPLE_BYTES
 
 
-def measure_stand_ins(store: ExpertStore) -> MachineRates:
+def measure_stand_ins(store: ExpertStore, activation_bits: int = 32) -> MachineRates:
     """This machine's rates on experts like those of a store that cannot be read."""
     count, stacks = min(store.layers * store.experts, max(store.top, STAND_IN_BYTES // store.slot_bytes)), []
     state_folder().mkdir(parents=True, exist_ok=True)
@@ -119,7 +120,8 @@ def measure_stand_ins(store: ExpertStore) -> MachineRates:
         file.flush()
         os.fsync(file.fileno())
         records = [Record(matrices) for matrices in zip(*stacks, strict=True)]
-        return measure_rates(ExpertStore(lambda _, n: records[n], 1, count, store.top, max(it.room for it in records)))
+        stand_ins = ExpertStore(lambda _, n: records[n], 1, count, store.top, max(it.room for it in records))
+        return measure_rates(stand_ins, activation_bits)
 
 # %% ../../nbs/planning/rates.ipynb #f3bed2a6
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from ..loading.engine import budget_here
 from ..loading.ledger import PassDemand
 from ..loading.twins import NARROW, real_width_config, write_twin
 from ..ops import cases
-from ..ops.attention import listed_attention, select_keys, span_attention
+from ..ops.attention import listed_attention, narrow_rows, select_keys, span_attention
 from ..ops.backend import ROUNDING, current_form, using, working_set
 from ..ops.matrix import linears, matrix_rows
 from ..ops.mixture import expert_mlp, mix, route
@@ -83,6 +83,9 @@ def checks_in(scratch: Path) -> Iterator[tuple[str, Callable[..., cases.Case], t
     yield "attention, narrow heads", cases.attention_case, (span_attention, False, 64, 2)
     yield "attention with sinks", cases.attention_case, (span_attention, False, 64, 8, True)
     yield "sparse attention", cases.attention_case, (listed_attention, True, 256, 12)
+    for bits in (16, 8):
+        yield f"writing a {bits}-bit cache", cases.narrow_case, (narrow_rows, 128, bits)
+        yield f"reading a {bits}-bit cache", cases.attention_case, (span_attention, False, 128, 4, False, bits)
     yield "choosing keys", cases.select_case, (select_keys,)
     yield "the delta rule", cases.delta_case, (gated_delta, 16, 48, 128)
     yield "a whole model", model_case, (scratch / "narrow",)

@@ -147,10 +147,10 @@ class ExpertCache(SlotPool):
         """Read ahead for a layer. Each row of `guesses` has its likeliest expert first."""
         self.loader.expect(layer, np.ascontiguousarray(guesses.T))
 
-    def mixture(self, x: mx.array, indices: mx.array, weights: mx.array, activation: str) -> mx.array:
-        """The weighted sum of each row's experts. It needs the CPU kernels and `places`."""
+    def mixture(self, x: mx.array, indices: mx.array, weights: mx.array, *how: Any) -> mx.array:
+        """The weighted sum of each row's experts. It needs the CPU kernels and `places`. See `expert_mlp`."""
         try:
-            return cpu_kernels().streamed_mixture(x, indices, weights, self.loader, self.places.native, activation)
+            return cpu_kernels().streamed_mixture(x, indices, weights, self.loader, self.places.native, *how)
         except self.reader.Failure as failure:
             raise explained(failure, self.store, self.reader) from None
 

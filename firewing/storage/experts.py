@@ -26,8 +26,8 @@ LEARNING_RATE = 0.1
 class StreamedExperts:
     """The experts of one layer, wherever they happen to be."""
 
-    def __init__(self, cache: ExpertCache, layer: int, activation: str = "silu") -> None:
-        self.cache, self.layer, self.activation = cache, layer, activation
+    def __init__(self, cache: ExpertCache, layer: int, activation: str = "silu", activation_bits: int = 32) -> None:
+        self.cache, self.layer, self.activation, self.activation_bits = cache, layer, activation, activation_bits
 
     def __call__(
         self,
@@ -52,9 +52,11 @@ class StreamedExperts:
         if bank:
             rows, order = every_pair(*indices.shape)
             cache.counts.hits += indices.shape[1]
-            return mix([expert_mlp(x, bank, rows, indices, self.activation)], order, weights, extra)
+            return mix(
+                [expert_mlp(x, bank, rows, indices, self.activation, self.activation_bits)], order, weights, extra
+            )
         if kernels and cache.places:
-            mixed = cache.mixture(x, indices, weights, self.activation)
+            mixed = cache.mixture(x, indices, weights, self.activation, self.activation_bits)
             return mixed if extra is None else mixed + extra
         return mix(*self._in_waves(x, np.asarray(indices), extra), weights, extra)
 
@@ -84,7 +86,7 @@ class StreamedExperts:
             bank, before = Bank(list(wave.values())), len(results)
             for some in pieces(len(pairs), 16 * x.shape[1]) if rows > QUEUED_ROWS else [slice(None)]:
                 numbers = (mx.array(each[some].astype(np.int32)) for each in (pairs // top, chosen))
-                results.append(expert_mlp(x, bank, *numbers, self.activation))  # type: ignore[call-arg,arg-type]
+                results.append(expert_mlp(x, bank, *numbers, self.activation, self.activation_bits))  # type: ignore[call-arg,arg-type]
             done.append(pairs)
             if queued:
                 cache.queue(results[-1], None if before else extra)

@@ -1,52 +1,51 @@
 // Attention, and the indexer's choice of keys for sparse attention.
 //
-// Each lane of a vector is one head of one query, so no sum crosses lanes and lanes never affect each other.
-// Keys are taken in blocks that start at fixed positions, with a running maximum for the softmax. A key that
-// a lane may not see gets the weight 0 exactly, which leaves that lane's sums as they were.
+// Keys are taken in blocks that start at fixed positions, with a running maximum for the softmax. For the scores each lane
+// is a key, and for the answer a channel, so one query fills the vectors as well as many do. A key that a query may not
+// see gets the weight 0 exactly, which leaves that query's sums as they were.
 
-constexpr Index kKeyBlock = 64, kKeyTile = kStrip == 4 ? 8 : 4;
+constexpr Index kKeyBlock = 64, kTaskQueries = 96;
 
-// scores[key][lane] = sum over d of keys[key][d] * queries[d][lane], for a block of keys.
-template <Index kVectors>
-INLINE void score_keys(const float* queries, const float* const* keys, Index count, Index width, float* scores) {
-  for (Index first = 0; first < count; first += kKeyTile) {
-    Vec totals[kKeyTile][kVectors] = {};
-    for (Index d = 0; d < width; ++d)
-      UNROLL for (Index k = 0; k < kKeyTile; ++k)
-        UNROLL for (Index v = 0; v < kVectors; ++v)
-          totals[k][v] = fma(splat(keys[first + k][d]), load(queries + (d * kVectors + v) * kLanes), totals[k][v]);
-    std::memcpy(scores + first * kVectors * kLanes, totals, sizeof totals);
-  }
-}
+// A block's keys as floats [width][kKeyBlock], and its values as floats [count][stride]. `Code` is what the cache holds.
+template <class Code>
+struct CacheBlock {
+  static constexpr bool kScaled = std::is_integral_v<Code>;
+  static constexpr Index kBits = 8 * sizeof(Code), kEach = 32 / kBits;
 
-// outs[lane] = outs[lane] * keep[lane] + sum over keys of weights[key][lane] * values[key], for kCount lanes.
-template <Index kCount, Index kVectors>
-INLINE void add_strip(const float* weights, Index lanes, const float* keep, const float* const* values, Index count,
-                      Index column, Index left, float* outs, Index stride) {
-  Vec totals[kCount][kVectors];
-  UNROLL for (Index l = 0; l < kCount; ++l)
-    UNROLL for (Index v = 0; v < kVectors; ++v) totals[l][v] = load(outs + l * stride + column + v * kLanes) * keep[l];
-  for (Index k = 0; k < count; ++k)
-    UNROLL for (Index v = 0; v < kVectors; ++v) {
-      const Vec value = load_some(values[k] + column + v * kLanes, left);
-      UNROLL for (Index l = 0; l < kCount; ++l) totals[l][v] = fma(splat(weights[k * lanes + l]), value, totals[l][v]);
+  static void keys(const uint8_t* from, Index width, const uint8_t* next, Vec* out) {
+    const Index bytes = kv_row_bytes(width, kBits), steps = (width + 8 * kEach - 1) / (8 * kEach);
+    Lookahead lookahead{next, (kLanes * bytes + steps - 1) / steps};
+    for (Index v = 0; v < kKeyBlock / kLanes; ++v) {
+      const Across rows{from + v * kLanes * bytes, bytes};
+      Vec scale{};
+      for (size_t d = 0; d < size_t(width); d += 8 * kEach) {
+        lookahead.step();
+        if (kScaled && d % kKvGroup == 0) scale = Vec(rows.word(kv_code_bytes(width, kBits) + d / kKvGroup * 4));
+        const auto words = rows.words<8>(d * sizeof(Code));
+        UNROLL for (Index j = 0; j < 8; ++j)
+          UNROLL for (Index k = 0; k < kEach; ++k)
+            out[(d + j * kEach + k) * (kKeyBlock / kLanes) + v] =
+                kScaled ? to_float(Ints(words[j] << (32 - kBits * (k + 1))) >> (32 - kBits)) * scale : Vec(words[j]);
+      }
     }
-  UNROLL for (Index l = 0; l < kCount; ++l)
-    UNROLL for (Index v = 0; v < kVectors; ++v) store(outs + l * stride + column + v * kLanes, totals[l][v]);
-}
+  }
 
-template <Index kCount>
-void add_values(const float* weights, Index lanes, const float* keep, const float* const* values, Index count, Index width,
-                float* outs, Index stride) {
-  Index column = 0;
-  for (; column + kStrip * kLanes <= width; column += kStrip * kLanes)
-    add_strip<kCount, kStrip>(weights, lanes, keep, values, count, column, kLanes, outs, stride);
-  for (; column < width; column += kLanes)
-    add_strip<kCount, 1>(weights, lanes, keep, values, count, column, width - column, outs, stride);
-}
+  static void values(const uint8_t* from, Index count, Index width, const uint8_t* next, Vec* out) {
+    const Index bytes = kv_row_bytes(width, kBits), scales = kv_code_bytes(width, kBits);
+    for (Lookahead lookahead{next, bytes}; count--; from += bytes) {
+      lookahead.step();
+      for (size_t d = 0; d < size_t(width); d += kLanes) {
+        const Code* codes = reinterpret_cast<const Code*>(from) + d;
+        if constexpr (kScaled) *out++ = to_float(load_codes(codes)) * load<float>(from + scales + d / kKvGroup * 4);
+        else *out++ = load(codes);
+      }
+    }
+  }
+};
 
 struct AttentionCall {
-  const float *q, *keys, *values;
+  const float* q;
+  const uint8_t *keys, *values;
   const int32_t* visible;
   AttentionShape shape;
   float scale;
@@ -54,87 +53,93 @@ struct AttentionCall {
   float* out;
 };
 
-// Lanes [first, first + used) of one key/value head. Lane n is head n % group of query n / group.
-template <Index kVectors>
+// One query's softmax so far. It sees keys [begin, end).
+struct Softmax {
+  Vec totals{};
+  float peak = -FLT_MAX;
+  int32_t begin, end;
+
+  // Turns the scores of the block at `first` into weights. A new peak fades what has been summed.
+  INLINE void weigh(Vec* scores, int32_t first, Vec* answer, Index vectors) {
+    if (first < begin || first + kKeyBlock > end)
+      for (Index v = 0; v < kKeyBlock / kLanes; ++v) {
+        const Ints keys = Ints(lane_numbers()) + int32_t(first + v * kLanes);
+        scores[v] = (keys >= begin) & (keys < end) ? scores[v] : splat(-INFINITY);
+      }
+    Vec peaks = splat(peak);
+    UNROLL for (Index v = 0; v < kKeyBlock / kLanes; ++v) peaks = larger(scores[v], peaks);
+    if (const float highest = across_lanes(peaks, [](Vec a, Vec b) { return larger(a, b); })[0]; highest > peak) {
+      const Vec kept = exp(splat(peak - highest));
+      peak = highest, totals *= kept;
+      for (Index v = 0; v < vectors; ++v) answer[v] *= kept;
+    }
+    UNROLL for (Index v = 0; v < kKeyBlock / kLanes; ++v) totals += scores[v] = exp(scores[v] - peak);
+  }
+};
+
+// Queries [first, first + used) of one key/value head. Query n is head n % group of row n / group.
+template <class Code>
 void attend(const AttentionCall& call, Index kv_head, Index first, Index used) {
-  constexpr Index kWide = kVectors * kLanes;
-  const auto [_, heads, kv_heads, capacity, width, selected] = call.shape;
-  const Index group = heads / kv_heads, stride = round_up(width, kLanes);
-  const auto offset = [&, heads = heads, width = width](Index lane) {
-    return ((first + lane) / group * heads + kv_head * group + (first + lane) % group) * width;
-  };
-  float* queries = scratch(Scratch::scores, kWide * (2 * stride + kKeyBlock));
-  float *outs = queries + kWide * stride, *weights = outs + kWide * stride;
-  std::fill(queries, weights, 0.f);
+  const Index heads = call.shape.heads, capacity = call.shape.capacity, width = call.shape.width, selected = call.shape.selected;
+  const Index group = heads / call.shape.kv_heads, stride = round_up(width, kLanes), bytes = kv_row_bytes(width, 8 * sizeof(Code));
+  const auto head_of = [&](Index n) { return kv_head * group + (first + n) % group; };
+  const auto offset = [&](Index n) { return ((first + n) / group * heads + head_of(n)) * width; };
+  const Index panel_size = kKeyBlock * round_up(width, 32), gathered_size = (kKeyBlock * bytes + kSlackBytes) / 4;
+  float* queries = scratch(Scratch::scores, used * (2 * stride + kKeyBlock) + panel_size + gathered_size);
+  float *answers = queries + used * stride, *weights = answers + used * stride, *panel = weights + used * kKeyBlock;
+  const auto vectors = [](float* floats) { return reinterpret_cast<Vec*>(floats); };
+  std::fill(answers, weights, 0.f);
 
   const int32_t* list = selected ? call.visible + first / group * selected : nullptr;
-  const Index listed = list ? std::find_if(list, list + selected, [](int32_t key) { return key < 0; }) - list : 0;
-  int32_t begins[kWide] = {}, ends[kWide] = {};
-  for (Index lane = 0; lane < used; ++lane) {
-    for (Index d = 0; d < width; ++d) queries[d * kWide + lane] = call.q[offset(lane) + d] * call.scale;
-    begins[lane] = list ? 0 : call.visible[(first + lane) / group * 2];
-    ends[lane] = list ? listed : call.visible[(first + lane) / group * 2 + 1];
+  const int32_t listed = list ? std::find_if(list, list + selected, [](int32_t key) { return key < 0; }) - list : 0;
+  Softmax softmaxes[kTaskQueries];
+  int32_t begin = INT32_MAX, end = 0;
+  for (Index n = 0; n < used; ++n) {
+    const float* query = call.q + offset(n);
+    for (Index d = 0; d < width; ++d) queries[n * stride + d] = query[d] * call.scale;
+    Softmax& own = softmaxes[n];
+    begin = std::min(begin, own.begin = list ? 0 : call.visible[(first + n) / group * 2]);
+    end = std::max(end, own.end = list ? listed : call.visible[(first + n) / group * 2 + 1]);
+    if (call.sinks && call.sinks[head_of(n)] > -FLT_MAX) own.peak = call.sinks[head_of(n)], own.totals[0] = 1;
   }
-  const Index begin = *std::min_element(begins, begins + used), end = *std::max_element(ends, ends + used);
-  const auto row_of = [&, capacity = capacity, width = width](Index key) {
-    key = std::min(key, end - 1);
-    return (kv_head * capacity + (list ? list[key] : key)) * width;
-  };
 
-  Vec peaks[kVectors], totals[kVectors] = {};
-  for (Vec& peak : peaks) peak = splat(-FLT_MAX);
-  for (Index lane = 0; call.sinks && lane < used; ++lane)
-    if (const float sink = call.sinks[kv_head * group + (first + lane) % group]; sink > -FLT_MAX)
-      peaks[lane / kLanes][lane % kLanes] = sink, totals[lane / kLanes][lane % kLanes] = 1;
+  const uint8_t *keys = call.keys + kv_head * capacity * bytes, *values = call.values + kv_head * capacity * bytes;
   for (Index block = begin / kKeyBlock * kKeyBlock; block < end; block += kKeyBlock) {
-    const Index count = std::min(kKeyBlock, end - block);
-    const float *keys[kKeyBlock], *values[kKeyBlock];
-    for (Index k = 0; k < kKeyBlock; ++k) keys[k] = call.keys + row_of(block + k), values[k] = call.values + row_of(block + k);
-    for (Index k = 0; k < count; k += kKeyTile) {
-      if constexpr (kVectors == 1)  // few queries: the wait is for memory
-        for (Index next = k; next < k + kKeyTile; ++next)
-          for (Index d = 0; d < width; d += 16)
-            __builtin_prefetch(values[next] + d, 0, 2), __builtin_prefetch(call.keys + row_of(block + next + 2 * kKeyTile) + d, 0, 2);
-      score_keys<kVectors>(queries, keys + k, kKeyTile, width, weights + k * kWide);
-    }
-    float keep[kWide];
-    for (Index v = 0; v < kVectors; ++v) {
-      const Ints from = load<Ints>(begins + v * kLanes), to = load<Ints>(ends + v * kLanes);
-      float* column = weights + v * kLanes;
-      Vec peak = peaks[v];
-      for (Index k = 0; k < count; ++k) {
-        const int32_t key = block + k;
-        const Vec score = (from <= key) & (to > key) ? load(column + k * kWide) : splat(-INFINITY);
-        store(column + k * kWide, score);
-        peak = larger(score, peak);
-      }
-      const Vec kept = exp(peaks[v] - peak);
-      peaks[v] = peak, totals[v] *= kept;
-      store(keep + v * kLanes, kept);
-      for (Index k = 0; k < count; ++k) {
-        const Vec weight = exp(load(column + k * kWide) - peak);
-        store(column + k * kWide, weight);
-        totals[v] += weight;
-      }
-    }
-    Index lane = 0;
-    for (; lane + 2 < used; lane += 4) add_values<4>(weights + lane, kWide, keep + lane, values, count, width, outs + lane * stride, stride);
-    if (lane < used) add_values<2>(weights + lane, kWide, keep + lane, values, count, width, outs + lane * stride, stride);
+    const Index count = std::min(kKeyBlock, end - block), next = (block + kKeyBlock) * bytes;
+    // Rows are copied together if they are listed, or so near the cache's end that a load would pass it.
+    const auto rows_of = [&](const uint8_t* cache) -> const uint8_t* {
+      if (!list && next + kSlackBytes <= capacity * bytes) return cache + block * bytes;
+      auto* gathered = reinterpret_cast<uint8_t*>(panel + panel_size);
+      for (Index k = 0; k < count; ++k) std::memcpy(gathered + k * bytes, cache + (list ? list[block + k] : block + k) * bytes, bytes);
+      return gathered;
+    };
+    CacheBlock<Code>::keys(rows_of(keys), width, keys + next * !list, vectors(panel));
+    add_strips<Start::zero>(queries, stride, used, {panel, kKeyBlock}, width, round_up(count, kLanes), weights, kKeyBlock);
+    for (Index n = 0; n < used; ++n) softmaxes[n].weigh(vectors(weights + n * kKeyBlock), block, vectors(answers + n * stride), stride / kLanes);
+    CacheBlock<Code>::values(rows_of(values), count, width, values + next * !list, vectors(panel));
+    add_strips<Start::out>(weights, kKeyBlock, used, {panel, stride}, count, width, answers, stride);
   }
-  for (Index lane = 0; lane < used; ++lane)
-    for (Index d = 0; d < width; ++d) call.out[offset(lane) + d] = outs[lane * stride + d] / totals[lane / kLanes][lane % kLanes];
+  for (Index n = 0; n < used; ++n) {
+    const float total = sum(softmaxes[n].totals);
+    float* out = call.out + offset(n);
+    for (Index d = 0; d < width; d += kLanes) store_some(out + d, load(answers + n * stride + d) / total, width - d);
+  }
 }
 
-inline void attention(const float* q, const float* keys, const float* values, const int32_t* visible, AttentionShape shape,
+inline void attention(const float* q, const uint8_t* keys, const uint8_t* values, const int32_t* visible, AttentionShape shape,
                       float scale, const float* sinks, float* out) {
   const AttentionCall call{q, keys, values, visible, shape, scale, sinks, out};
-  const Index group = shape.heads / shape.kv_heads, lanes = shape.queries * group;
-  const Index run = shape.selected ? group : lanes;  // lanes that read the same list of keys
-  const Index per_run = (run + 2 * kLanes - 1) / (2 * kLanes), per_head = lanes / run * per_run;
+  const Index group = shape.heads / shape.kv_heads, queries = shape.queries * group;
+  const Index run = shape.selected ? group : queries;  // queries that read the same list of keys
+  const Index runs = shape.kv_heads * queries / run;
+  const Index wanted = std::max((run + kTaskQueries - 1) / kTaskQueries, thread_count() / runs);
+  const Index each = std::min(round_up((run + wanted - 1) / wanted, run > kTaskQueries ? kOuterRows : 1), kTaskQueries);
+  const Index per_run = (run + each - 1) / each, per_head = queries / run * per_run;
+  const auto task_of = shape.bits == 32 ? attend<float> : shape.bits == 16 ? attend<int16_t> : attend<int8_t>;
   parallel_for(shape.kv_heads * per_head, [&](Index task) {
     const Index piece = per_head - 1 - task % per_head;  // the last queries see the most keys, so they go first
-    const Index inside = piece % per_run * 2 * kLanes, used = std::min(2 * kLanes, run - inside);
-    (used > kLanes ? attend<2> : attend<1>)(call, task / per_head, piece / per_run * run + inside, used);
+    const Index inside = piece % per_run * each;
+    task_of(call, task / per_head, piece / per_run * run + inside, std::min(each, run - inside));
   });
 }
 

@@ -50,10 +50,24 @@ Activation activation_named(const std::string& name) {
   return named<Activation>(name, {"silu", "sigmoid", "softplus", "exp", "gelu_tanh", "tanh", "clamped_swiglu"});
 }
 
+int planes_for(int activation_bits) {
+  require(activation_bits == 8 || activation_bits == 16 || activation_bits == 32, "activations have 8, 16 or 32 bits");
+  return activation_bits % 32 / 8;
+}
+
+// The bits of a KV cache [heads, capacity, ...] whose rows stand for `width` floats.
+int cache_bits(const array& cache, Index width) {
+  const int bits = 8 * cache.itemsize();
+  require((cache.dtype() == mx::float32 || cache.dtype() == mx::int16 || cache.dtype() == mx::int8) && cache.ndim() == 3 &&
+              Index(cache.shape(2) * cache.itemsize()) == kv_row_bytes(width, bits), "the KV cache has rows of another kind");
+  return bits;
+}
+
 // A matrix inside a byte buffer, which it keeps alive.
 struct Weights {
   array buffer;
   Matrix matrix;
+  int planes;
 };
 
 using Encoding = std::tuple<std::string, Index, Index, int, int, std::string>;
@@ -64,9 +78,10 @@ Matrix unplaced(const Encoding& encoding) {
 }
 
 Weights make_weights(const array& buffer, const std::string& format, Index rows, Index cols, const std::vector<Index>& offsets,
-                     int bits, int group, const std::string& scale_format) {
+                     int bits, int group, const std::string& scale_format, int activation_bits) {
   require(buffer.is_available() && buffer.flags().row_contiguous, "weights need an evaluated, contiguous buffer");
-  return {buffer, placed(unplaced({format, rows, cols, bits, group, scale_format}), buffer.data<uint8_t>(), buffer.nbytes(), std::span(offsets))};
+  return {buffer, placed(unplaced({format, rows, cols, bits, group, scale_format}), buffer.data<uint8_t>(), buffer.nbytes(), std::span(offsets)),
+          planes_for(activation_bits)};
 }
 
 Places make_places(const std::vector<Encoding>& encodings, const nb::ndarray<const int32_t, nb::shape<-1, -1, 4>, nb::c_contig>& table) {
@@ -110,7 +125,7 @@ array linear(const array& x, const Weights& w) {
   auto shape = x.shape();
   shape.back() = w.matrix.rows;
   return call(shape, {x}, [=, rows = x.size() / w.matrix.cols, k = active](const Buffers& b) {
-    k->linear(b.floats(0), rows, w.matrix, b.out());
+    k->linear(b.floats(0), rows, w.matrix, w.planes, b.out());
   });
 }
 
@@ -119,16 +134,20 @@ std::vector<array> linears(const array& x, const std::vector<const Weights*>& we
   require(!weights.empty(), "linears: there is no matrix");
   std::vector<Result> results;
   std::vector<Weights> kept;
+  int planes = -1;
   for (const Weights* w : weights) {
     require(w && x.shape(-1) == w->matrix.cols, "linears: the input does not match a matrix");
     results.emplace_back(x.shape()).shape.back() = w->matrix.rows;
     kept.push_back(*w);
+    if (!is_quantized(w->matrix.format)) continue;
+    require(planes < 0 || planes == w->planes, "linears: the matrices round their inputs differently");
+    planes = w->planes;
   }
   return call_for(results, {x}, [=, rows = x.size() / x.shape(-1), k = active](const Buffers& b) {
     std::vector<const Matrix*> matrices;
     std::vector<float*> outs;
     for (size_t i = 0; i < kept.size(); ++i) matrices.push_back(&kept[i].matrix), outs.push_back(b.out(i));
-    k->linears(b.floats(0), rows, matrices.data(), matrices.size(), outs.data());
+    k->linears(b.floats(0), rows, matrices.data(), matrices.size(), std::max(planes, 0), outs.data());
   });
 }
 
@@ -138,16 +157,27 @@ array add_scaled(const array& a, const array& b, float factor) {
   return call(a.shape(), {a, b}, [=, size = a.size(), k = active](const Buffers& b) { k->add_scaled(b.floats(0), b.floats(1), factor, size, b.out()); });
 }
 
-// Writes rows [count, heads, width] into log [heads, capacity, width] itself, unless something else could see that.
-bool write_rows(const array& log, int first, const array& rows) {
-  require_floats({&log, &rows}, 3);
-  require(rows.shape(1) == log.shape(0) && rows.shape(2) == log.shape(2) && first >= 0 && first <= log.shape(1) - rows.shape(0),
-          "write_rows: the rows do not fit the log");
+// Writes float32 rows [count, heads, width] into a KV cache itself, unless something else could see that.
+bool write_rows(const array& cache, int first, const array& rows) {
+  require_floats({&rows}, 3);
+  const int bits = cache_bits(cache, rows.shape(2));
+  require(rows.shape(1) == cache.shape(0) && first >= 0 && first <= cache.shape(1) - rows.shape(0), "write_rows: the rows do not fit the cache");
   make_ready(rows);
-  if (!log.is_available() || !log.is_donatable() || !log.flags().row_contiguous) return false;
+  if (!cache.is_available() || !cache.is_donatable() || !cache.flags().row_contiguous) return false;
   spoil_tape();
-  copy_values(rows, log, Index(first) * log.shape(2), {log.shape(2), int64_t(log.shape(1)) * log.shape(2), 1});
+  auto* to = reinterpret_cast<uint8_t*>(address_of(cache)) + first * kv_row_bytes(rows.shape(2), bits);
+  active->cache_rows(row_major(rows).data<float>(), rows.shape(0), rows.shape(1), rows.shape(2), bits, cache.shape(1), to);
   return true;
+}
+
+array narrow_rows(const array& x, int bits) {
+  require_floats({&x});
+  require(bits == 8 || bits == 16, "narrow_rows: a narrow cache has 8 or 16 bits");
+  auto shape = x.shape();
+  shape.back() = kv_row_bytes(x.shape(-1), bits) * 8 / bits;
+  return call(shape, {x}, [=, width = x.shape(-1), size = x.size(), k = active](const Buffers& b) {
+    k->cache_rows(b.floats(0), size / width, 1, width, bits, 0, b.out<uint8_t>());
+  }, bits == 8 ? mx::int8 : mx::int16);
 }
 
 array matrix_rows(const Weights& w, const array& ids) {
@@ -165,15 +195,16 @@ array combine_rows(const array& x, const Weights& w) {
   });
 }
 
-array expert_mlp(const array& x, const Bank& bank, const array& rows, const array& chosen, const std::string& gate) {
+array expert_mlp(const array& x, const Bank& bank, const array& rows, const array& chosen, const std::string& gate, int activation_bits) {
   require_floats({&x}, 2);
   require(x.shape(0) > 0 && x.shape(1) == bank.list->experts[0].gate.cols, "expert_mlp: the input does not match the experts");
   require(rows.dtype() == mx::int32 && chosen.dtype() == mx::int32 && rows.size() == chosen.size(),
           "expert_mlp: rows and experts are int32, one of each for a pair");
   return call({int(rows.size()), x.shape(1)}, {x, rows, chosen},
-              [list = bank.list, inputs = x.shape(0), pairs = rows.size(), kind = activation_named(gate), k = active](const Buffers& b) {
+              [list = bank.list, inputs = x.shape(0), pairs = rows.size(), kind = activation_named(gate),
+               planes = planes_for(activation_bits), k = active](const Buffers& b) {
                 k->expert_mlp(b.floats(0), list->experts, clamped(b.ints(1), pairs, 0, inputs - 1).data(),
-                              clamped(b.ints(2), pairs, 0, list->experts.size() - 1).data(), pairs, kind, b.out());
+                              clamped(b.ints(2), pairs, 0, list->experts.size() - 1).data(), pairs, kind, planes, b.out());
               });
 }
 
@@ -198,7 +229,7 @@ array mix(std::vector<array> parts, const array& order, const array& weights) {
 }
 
 array streamed_mixture(const array& x, const array& chosen, const array& weights, Loader& loader, const Places& places,
-                       const std::string& gate) {
+                       const std::string& gate, int activation_bits) {
   require_floats({&x, &weights}, 2);
   require(chosen.dtype() == mx::int32 && chosen.shape() == weights.shape() && chosen.shape(0) == x.shape(0),
           "streamed_mixture: each row needs int32 experts and their weights");
@@ -209,7 +240,7 @@ array streamed_mixture(const array& x, const array& chosen, const array& weights
   const array inputs = ready(x), numbers = ready(chosen), shares = ready(weights);
   array results = fresh({{int(chosen.size()), x.shape(1)}}), out = fresh({x.shape()});
   mix_streamed(*active, loader, places, inputs.data<float>(), numbers.data<int32_t>(), shares.data<float>(), x.shape(0),
-               chosen.shape(1), x.shape(1), kind, results.data<float>(), out.data<float>());
+               chosen.shape(1), x.shape(1), kind, planes_for(activation_bits), results.data<float>(), out.data<float>());
   return out;
 }
 
@@ -260,18 +291,19 @@ array rope(const array& x, const array& cos, const array& sin) {
 
 array attention(const array& q, const array& keys, const array& values, const array& visible, bool listed, float scale,
                 const std::optional<array>& sinks) {
-  require_floats({&q, &keys, &values}, 3);
-  require(keys.shape() == values.shape() && keys.size() > 0 && keys.shape(2) == q.shape(2) && q.shape(1) % keys.shape(0) == 0,
+  require_floats({&q}, 3);
+  const int bits = cache_bits(keys, q.shape(2));
+  require(keys.shape() == values.shape() && keys.dtype() == values.dtype() && keys.size() > 0 && q.shape(1) % keys.shape(0) == 0,
           "attention: queries, keys and values do not match");
   require(visible.dtype() == mx::int32 && visible.ndim() == 2 && visible.shape(0) == q.shape(0) &&
               (listed ? visible.shape(1) > 0 : visible.shape(1) == 2), "attention: each query needs an int32 span or list");
-  const AttentionShape shape{q.shape(0), q.shape(1), keys.shape(0), keys.shape(1), q.shape(2), listed ? visible.shape(1) : 0};
+  const AttentionShape shape{q.shape(0), q.shape(1), keys.shape(0), keys.shape(1), q.shape(2), listed ? visible.shape(1) : 0, bits};
   require(!sinks || (sinks->dtype() == mx::float32 && sinks->shape() == mx::Shape{q.shape(1)}), "attention: each head needs a float32 sink");
   std::vector inputs{q, keys, values, visible};
   if (sinks) inputs.push_back(*sinks);
   return call(q.shape(), std::move(inputs), [=, size = visible.size(), k = active](const Buffers& b) {
     const auto inside = clamped(b.ints(3), size, listed ? -1 : 0, shape.capacity - listed);
-    k->attention(b.floats(0), b.floats(1), b.floats(2), inside.data(), shape, scale, b.inputs > 4 ? b.floats(4) : nullptr, b.out());
+    k->attention(b.floats(0), b.bytes(1), b.bytes(2), inside.data(), shape, scale, b.inputs > 4 ? b.floats(4) : nullptr, b.out());
   });
 }
 
@@ -353,8 +385,9 @@ NB_MODULE(cpu, m) {
   m.def("linears", linears);
   m.def("add_scaled", add_scaled);
   m.def("write_rows", write_rows);
+  m.def("narrow_rows", narrow_rows);
   m.def("matrix_rows", matrix_rows);
-  m.def("expert_mlp", expert_mlp, "x"_a, "bank"_a, "rows"_a, "chosen"_a, "gate"_a = "silu");
+  m.def("expert_mlp", expert_mlp);
   m.def("combine_rows", combine_rows);
   m.def("mix", mix);
   m.def("route", route);

@@ -1,4 +1,4 @@
-// Turning stored weights into vectors, one format at a time.
+// Turning weights that are stored as floats into vectors, one format at a time. Quantized ones are in unpackers.h.
 //
 // A step is 2 * kLanes neighbouring weights of a row, delivered as the even ones and the odd ones: a 32-bit
 // lane holds two BF16 values, so that split costs one shift and one mask. Inputs are split alike beforehand.
@@ -8,9 +8,7 @@ constexpr Index kStep = 2 * kLanes;
 
 // How a matrix wants its inputs: split as above, split and then rotated (see `rotate`), or as they are.
 enum class Order { split, rotated, plain };
-inline Order order_of(const Matrix& w) {
-  return w.format == Format::trellis ? Order::rotated : w.format >= Format::mxfp4_gguf ? Order::plain : Order::split;
-}
+inline Order order_of(const Matrix& w) { return w.format == Format::trellis ? Order::rotated : is_quantized(w.format) ? Order::plain : Order::split; }
 
 INLINE Vec from_e4m3(Bits byte) {
   const Bits size = byte & 0x7F, sign = (byte & 0x80) << 24;
@@ -43,7 +41,7 @@ struct Lookahead {
   const uint8_t* next = nullptr;
   Index bytes_per_step = 0;
   INLINE void step() {
-    for (Index line = 0; line < bytes_per_step; line += 64) __builtin_prefetch(next + line, 0, 2);
+    for (Index line = 0; line < bytes_per_step; line += 64) prefetch(next + line);
     next += bytes_per_step;
   }
 };
@@ -86,53 +84,6 @@ struct SplitRows {
   INLINE Vec at(Index row, Index step, bool odd) const { return load(data + row * stride + step * kStep + odd * kLanes); }
 };
 
-// code * scale + bias, with codes in a little-endian bit stream.
-template <int kBits>
-struct AffineRows : StoredRows {
-  const float *scales, *biases;
-  Index groups;
-  int steps_per_group_log2;
-
-  AffineRows(const Matrix& w, Index first, Index count)
-      : StoredRows(w, first), groups(w.cols / w.group), steps_per_group_log2(__builtin_ctzl(w.group / kStep)) {
-    const Index size = round_up(count * groups, kLanes);
-    float* widened = scratch(Scratch::scales, 2 * size);
-    for (Index i = 0; i < size; i += kLanes) {
-      store(widened + i, load_plain(w.scales, w.scale_format, first * groups + i));
-      store(widened + size + i, load_plain(w.biases, w.scale_format, first * groups + i));
-    }
-    scales = widened, biases = widened + size;
-  }
-
-  // Two codes in the low bits of each lane.
-  static INLINE Bits code_pairs(const uint8_t* from) {
-    if constexpr (kBits == 4) return widen8(from);
-    if constexpr (kBits == 8) return widen16(from);
-#if defined(FIREWING_AVX512)
-    if constexpr (kBits == 6) {  // each 16-bit half of a lane holds a pair's first or last bits
-      const Bits bit = lane_numbers() * 12, word = bit >> 4;
-      return Bits(_mm512_permutexvar_epi16(__m512i(word | (word + 1) << 16), load<__m512i>(from))) >> (bit & 15);
-    }
-#endif
-    const Bits words = load<Bits>(from), bit = lane_numbers() * (2 * kBits), word = bit >> 5, shift = bit & 31;
-    if constexpr (16 % kBits == 0) return pick(words, word) >> shift;
-    return pick(words, word) >> shift | pick(words, word + 1) << 1 << (31 - shift);
-  }
-
-  INLINE Vec at(Index row, Index step, bool odd) const {
-    const Index group = row * groups + (step >> steps_per_group_log2);
-    return value(data + row * stride + step * (kStep * kBits / 8), odd, splat(scales[group]), splat(biases[group]));
-  }
-
-  static INLINE Vec value(const uint8_t* step, bool odd, Vec scale, Vec bias) {
-    const Bits codes = code_pairs(step) >> (odd ? kBits : 0);
-    if constexpr (kLanes == 16 && kBits == 4)  // all 16 values of the group fit one register
-      return Vec(pick(Bits(fma(to_float(lane_numbers()), scale, bias)), codes));
-    const bool alone = odd && kBits % 4 == 0;  // nothing lies above a widened pair
-    return fma(to_float(alone ? codes : codes & ((1 << kBits) - 1)), scale, bias);
-  }
-};
-
 // E4M3 values times the scale of their square block.
 struct Fp8Rows : StoredRows {
   const float* scales;
@@ -154,11 +105,7 @@ struct Fp8Rows : StoredRows {
   }
 };
 
-// A trellis matrix is multiplied in its own coordinates. So its input is rotated first, and its results scaled last.
-inline bool is_rotated(const Matrix& w) { return w.format == Format::trellis; }
-inline float row_scale(const Matrix& w, Index row) { return std::bit_cast<float>(uint32_t(load<uint16_t>(w.data + row * row_bytes(w))) << 16); }
-
-// Hadamard's transform of each block, in place. The order of the axes does not matter to it, so it suits a split row too.
+// Hadamard's transform of each block, in place. A trellis matrix is multiplied in its own coordinates, so its input takes it first.
 inline void rotate(float* values, Index cols) {
   for (float* block = values; block < values + cols; block += trellis::kBlock) {
     for (Index half = kLanes; half < trellis::kBlock; half *= 2)
@@ -175,37 +122,6 @@ inline void rotate(float* values, Index cols) {
     }
   }
 }
-
-// Where the windows lie in each step of a block, and their values.
-class TrellisSteps {
- public:
-  static constexpr Index kSteps = trellis::kBlock / kStep;
-  explicit TrellisSteps(int eighths) : eighths_(eighths) {
-    for (Index step = 0; step < kSteps; ++step) {
-      bytes_[step] = step * kStep * eighths / 64;
-      for (uint32_t odd : {0, 1}) {
-        const Bits ends = (lane_numbers() * 2 + uint32_t(step * kStep + odd + 1)) * uint32_t(eighths) >> 3;
-        fields_[step][odd] = Fields(ends + uint32_t(16 - trellis::kWindow - 8 * bytes_[step]));
-      }
-    }
-  }
-  INLINE Vec value(const uint8_t* block, Index step, bool odd) const {
-    return __builtin_convertvector(byte_sums((fields_[step][odd].at(block + bytes_[step]) & trellis::kMask) * trellis::kMultiplier), Vec);
-  }
-  INLINE Index block_bytes() const { return eighths_; }
-
- private:
-  Index eighths_, bytes_[kSteps];
-  Fields fields_[kSteps][2];
-};
-
-struct TrellisRows : StoredRows {
-  const TrellisSteps& steps;
-  TrellisRows(const Matrix& w, Index first, const TrellisSteps& steps) : StoredRows(w, first), steps(steps) {}
-  INLINE Vec at(Index row, size_t step, bool odd) const {
-    return steps.value(data + row * stride + step / steps.kSteps * steps.block_bytes(), step % steps.kSteps, odd);
-  }
-};
 
 // The weights of a lossless matrix that its table misses, from row `first` on.
 class Exceptions {
@@ -245,7 +161,7 @@ class LosslessWalk {
     std::memcpy(table, w_.data, 16);
     const uint8_t* ahead = lookahead.next;
     for (Index i = 0; i < size / kLosslessBlock; ++i) {
-      __builtin_prefetch(ahead + i * 48, 0, 2);  // half of the lookahead here, half while multiplying
+      prefetch(ahead + i * 48);  // half of the lookahead here, half while multiplying
       expand_block(table, blocks + i * kLosslessBlockBytes, out + i * 2 * kLosslessBlock);
     }
     lookahead = {ahead + size / kLosslessBlock * 48, lookahead.bytes_per_step / 2};

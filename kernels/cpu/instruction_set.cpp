@@ -6,9 +6,11 @@
 #include <cmath>
 #include <cstring>
 #include <forward_list>
-#include <new>
+#include <functional>
+#include <limits>
 #include <numeric>
 #include <optional>
+#include <span>
 #include <utility>
 
 #if defined(FIREWING_AVX512) || defined(FIREWING_AVX2)
@@ -26,10 +28,14 @@
 namespace firewing::FIREWING_SET {
 namespace {
 #include "simd.h"
+#include "simd_bytes.h"
+#include "rounding.h"
+#include "outer.h"
 #include "formats.h"
 #include "rowwise.h"
 #include "streaming.h"
-#include "blocks.h"
+#include "unpackers.h"
+#include "quantized.h"
 #if defined(FIREWING_BF16DOT)
 #include "dots.h"
 #endif
@@ -40,6 +46,6 @@ namespace {
 }  // namespace
 
 extern const Kernels kernels{NAME_OF(FIREWING_SET), linear, linears, add_scaled, matrix_rows, expert_mlp, mix, route, norm,
-                             activate, row_dot, rope, attention, select_keys, causal_conv, gated_delta, combine_rows};
+                             activate, row_dot, rope, attention, cache_rows, select_keys, causal_conv, gated_delta, combine_rows};
 
 }  // namespace firewing::FIREWING_SET

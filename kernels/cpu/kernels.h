@@ -26,6 +26,7 @@ struct BlockSize {
 };
 
 constexpr bool in_blocks(Format format) { return format >= Format::mxfp4; }
+constexpr bool is_quantized(Format format) { return format == Format::affine || format >= Format::trellis; }  // to integer codes
 constexpr BlockSize block_of(Format format) {
   constexpr BlockSize sizes[]{{32, 16}, {32, 16},   {32, 17},   {32, 34},   {32, 18}, {32, 22},
                               {32, 24}, {256, 144}, {256, 176}, {256, 210}, {32, 18}, {256, 136}};
@@ -37,6 +38,11 @@ constexpr Index kSlackBytes = 64;
 
 // The lossless form, described in nbs/storage/forms/lossless.ipynb.
 constexpr Index kLosslessHeaderBytes = 64, kLosslessBlock = 64, kLosslessBlockBytes = 96;
+
+// A row of a KV cache of 16 or 8 bits: its codes, padded to whole words, and a float32 scale for each group of them.
+constexpr Index kKvGroup = 64;
+constexpr Index kv_code_bytes(Index width, int bits) { return (width * bits + 31) / 32 * 4; }
+constexpr Index kv_row_bytes(Index width, int bits) { return kv_code_bytes(width, bits) + (bits < 32) * 4 * ((width + kKvGroup - 1) / kKvGroup); }
 
 // A weight matrix [rows, cols], in the form it has on disk.
 struct Matrix {
@@ -59,6 +65,7 @@ struct Expert {
 struct AttentionShape {
   Index queries, heads, kv_heads, capacity, width;
   Index selected;  // listed keys per query; 0 when each query has a span
+  int bits;        // of the KV cache
 };
 
 struct DeltaShape {
@@ -66,14 +73,15 @@ struct DeltaShape {
 };
 
 // Every kernel, compiled for one instruction set. The notebooks under nbs/ops define what each computes.
+// The inputs of a quantized matrix are rounded to so many `planes` of bytes, 1 or 2. With 0 they stay as they are.
 struct Kernels {
   const char* name;
-  void (*linear)(const float* x, Index rows, const Matrix& w, float* out);
-  void (*linears)(const float* x, Index rows, const Matrix* const* matrices, Index count, float* const* outs);
+  void (*linear)(const float* x, Index rows, const Matrix& w, int planes, float* out);
+  void (*linears)(const float* x, Index rows, const Matrix* const* matrices, Index count, int planes, float* const* outs);
   void (*add_scaled)(const float* a, const float* b, float factor, Index size, float* out);
   void (*matrix_rows)(const Matrix& w, const int32_t* ids, Index count, float* out);
   void (*expert_mlp)(const float* x, const std::vector<Expert>& experts, const int32_t* rows, const int32_t* chosen,
-                     Index pairs, Activation gate, float* out);
+                     Index pairs, Activation gate, int planes, float* out);
   void (*mix)(const float* const* terms, const float* weights, Index rows, Index count, Index width, float* out);
   void (*route)(const float* logits, Index rows, Index experts, Index top, bool normalize, int32_t* indices,
                 float* weights);
@@ -83,8 +91,9 @@ struct Kernels {
   void (*row_dot)(const float* a, const float* b, Index rows, Index width, float* out);
   void (*rope)(const float* x, const float* cos, const float* sin, Index rows, Index heads, Index width, Index pairs,
                float* out);
-  void (*attention)(const float* q, const float* keys, const float* values, const int32_t* visible, AttentionShape shape,
+  void (*attention)(const float* q, const uint8_t* keys, const uint8_t* values, const int32_t* visible, AttentionShape shape,
                     float scale, const float* sinks, float* out);
+  void (*cache_rows)(const float* x, Index rows, Index heads, Index width, int bits, Index capacity, uint8_t* out);
   void (*select_keys)(const float* q, const float* blocks, Index rows, Index heads, Index width, Index first,
                       Index block_size, Index top, int32_t* out);
   void (*causal_conv)(const float* x, const float* taps, Index rows, Index width, Index count, Index dilation, float* out);

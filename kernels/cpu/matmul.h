@@ -1,7 +1,7 @@
 // Matrix products and the fused expert MLP.
 //
-// Every output is one vector accumulator that takes the steps of its row in order, even half then odd half,
-// and is summed across lanes at the end. A tile only decides how many such accumulators run side by side.
+// Where the weights are floats, every output is one vector accumulator that takes the steps of its row in order,
+// even half then odd half, and is summed across lanes at the end. A tile only decides how many such accumulators run side by side.
 
 constexpr Index kBatchRows = 384;            // inputs split at a time, which bounds the scratch memory
 constexpr Index kBlockBytes = 400 << 10;     // inputs that one task keeps in the second-level cache
@@ -21,52 +21,35 @@ void for_each_tile(const Matrix& w, Index begin, Index end, Index tile, const Us
     }
   };
   const auto plain = [&]<class Rows>() { walk([&](Index first, Index, Lookahead&) { return Rows(w, first); }); };
-  const auto scaled = [&]<class Rows>() { walk([&](Index first, Index count, Lookahead&) { return Rows(w, first, count); }); };
   switch (w.format) {
     case Format::f32: return plain.template operator()<F32Rows>();
     case Format::bf16: return plain.template operator()<Bf16Rows>();
     case Format::f16: return plain.template operator()<F16Rows>();
-    case Format::fp8: return scaled.template operator()<Fp8Rows>();
-    case Format::trellis: {
-      const TrellisSteps steps(w.bits);
-      return walk([&](Index first, Index, Lookahead&) { return TrellisRows(w, first, steps); });
-    }
     case Format::lossless: {
       LosslessWalk lossless(w, begin);
       return walk([&](Index first, Index count, Lookahead& lookahead) { return lossless.rows(first, count, lookahead); });
     }
-    case Format::affine:
-      switch (w.bits) {
-        case 2: return scaled.template operator()<AffineRows<2>>();
-        case 3: return scaled.template operator()<AffineRows<3>>();
-        case 4: return scaled.template operator()<AffineRows<4>>();
-        case 5: return scaled.template operator()<AffineRows<5>>();
-        case 6: return scaled.template operator()<AffineRows<6>>();
-        default: return scaled.template operator()<AffineRows<8>>();
-      }
-    default: {
-      const Index stride = split_stride(w.cols);
-      float* panel = scratch(Scratch::panel, tile * stride);
-      return walk([&, decode = block_kernels(w.format).decode](Index first, Index count, Lookahead&) {
-        decode(w, first, count, panel, stride);
-        return SplitRows{panel, stride};
-      });
-    }
+    default: return walk([&](Index first, Index count, Lookahead&) { return Fp8Rows(w, first, count); });
   }
 }
 
-// Writes value(column) for a whole row, in the order that a matrix wants.
-template <class Value>
-INLINE void split_row(Index cols, Order order, float* out, const Value& value) {
+// Writes value(column) for a whole row, in the order that a matrix wants, and rounded if it is quantized and there are planes.
+INLINE void prepare_row(const Matrix& w, int planes, float* out, const auto& value) {
+  const Index cols = w.cols;
+  const Order order = order_of(w);
+  auto* rounded = reinterpret_cast<Rounded*>(out);
+  if (order == Order::plain && planes) return round_row(cols, planes, rounded, value);
   for (Index col = 0; col < cols; col += kStep) {
     const Vec a = value(col), b = col + kLanes < cols ? value(col + kLanes) : Vec{};
-    store(out + col, order == Order::plain ? a : evens(a, b));
-    store(out + col + kLanes, order == Order::plain ? b : odds(a, b));
+    store(out + col, order == Order::split ? evens(a, b) : a);
+    store(out + col + kLanes, order == Order::split ? odds(a, b) : b);
 #if defined(FIREWING_BF16DOT)
     store_rounded(out, cols, col, a, b);
 #endif
   }
-  if (order == Order::rotated) rotate(out, cols);
+  if (order != Order::rotated) return;
+  rotate(out, cols);
+  if (planes) round_row(cols, planes, rounded, [&](Index col) { return load(out + col); });
 }
 
 template <Index kWeights, Index kInputs, class Rows>
@@ -120,10 +103,8 @@ SplitRows decode_rows(const Rows& rows, Index count, Index cols) {
   return {panel, stride};
 }
 
-inline SplitRows decode_rows(const SplitRows& rows, Index, Index) { return rows; }
-
-inline void multiply_range(const Product& product, Index begin, Index end) {
-  if ((begin = (in_blocks(product.w->format) ? stream_blocks : stream_range)(product, begin, end)) == end) return;
+inline void multiply_floats(const Product& product, Index begin, Index end) {
+  if ((begin = stream_range(product, begin, end)) == end) return;
   const Index cols = product.w->cols, passes = (product.count + kTileInputs - 1) / kTileInputs;
   for_each_tile(*product.w, begin, end, kTileWeights, [&]<class Rows>(const Rows& rows, Index first, Index count, Lookahead ahead) {
     constexpr Index kDirect = std::is_same_v<Rows, Bf16Rows> ? kTileInputs : 1;
@@ -140,67 +121,79 @@ inline void multiply_all(const std::vector<Product>& products) {
   std::vector<Task> tasks;
   for (const Product& whole : products) {
     const Matrix& w = *whole.w;
-    const Index stride = split_stride(w.cols), read = kRoundsInputs ? 2 * w.cols : 4 * stride;
+    const bool quantized = is_quantized(w.format), few = whole.count <= kStreamInputs;
+    const Index read = quantized && whole.planes ? whole.planes * w.cols / kGroup * sizeof(Rounded) : (kRoundsInputs ? 2 : 4) * w.cols;
     const Index blocks = (whole.count * read + kBlockBytes - 1) / kBlockBytes;
-    const Index block = round_up((whole.count + blocks - 1) / blocks, kTileInputs);
-    const Index size = kTaskWeights << (whole.count <= kStreamInputs && thread_count() <= 4);  // longer streams, if few share them
+    const Index block = round_up((whole.count + blocks - 1) / blocks, quantized ? kPanelInputs : kTileInputs);
+    const Index size = kTaskWeights << (few && thread_count() <= 4);  // longer streams, if few share them
     const Index pieces = (w.rows * w.cols + size - 1) / size;
-    const Index span = round_up((w.rows + pieces - 1) / pieces, whole.count > kStreamInputs ? kTileWeights : kStreamRows);
+    const Index span = round_up((w.rows + pieces - 1) / pieces, quantized ? kPanelRows : few ? kStreamRows : kTileWeights);
     for (Index input = 0; input < whole.count; input += block) {
-      const Product part{&w, whole.inputs + input * stride, std::min(block, whole.count - input),
-                         whole.targets ? whole.out : whole.result(input), whole.targets ? whole.targets + input : nullptr};
+      const Product part{&w, whole.input(input), std::min(block, whole.count - input), whole.targets ? whole.out : whole.result(input),
+                         whole.planes, whole.targets ? whole.targets + input : nullptr};
       for (Index row = 0; row < w.rows; row += span) tasks.push_back({part, row, std::min(w.rows, row + span)});
     }
   }
   parallel_for(tasks.size(), [&](Index i) {
     const auto& [product, begin, end] = tasks[i];
-    multiply_range(product, begin, end);
-    for (Index input = 0; is_rotated(*product.w) && input < product.count; ++input)
-      for (Index row = begin; row < end; ++row) product.result(input)[row] *= row_scale(*product.w, row);
+    if (!is_quantized(product.w->format)) return multiply_floats(product, begin, end);
+    const Task& next = tasks[std::min<Index>(i + 1, tasks.size() - 1)];
+    multiply_quantized(product, begin, end, next.product.w->data + next.begin * row_bytes(*next.product.w));
   });
 }
 
-// Splits `count` rows of `cols` values into scratch memory; source(i) is where row i starts, and its matrix.
-template <class Source>
-const float* split_inputs(Index count, Index cols, const Source& source) {
-  float* inputs = scratch(Scratch::inputs, count * split_stride(cols));
-  parallel_rows(count, cols, [&](Index i) {
-    const auto [start, w] = source(i);
-    const float* from = start;
-    split_row(cols, order_of(*w), inputs + i * split_stride(cols), [&](Index col) { return load_some(from + col, cols - col); });
-  });
-  return inputs;
-}
+// Products of rows of one x. Neighbours that want the same rows in the same order share their prepared inputs.
+class Products {
+ public:
+  void add(const Matrix& w, std::span<const int32_t> rows, float* out) {
+    const auto same = [&](int32_t row, const Wanted& it) { return row == it.row && order_of(w) == order_of(*it.w); };
+    const bool shared = !firsts_.empty() && std::equal(rows.begin(), rows.end(), wanted_.begin() + firsts_.back(), wanted_.end(), same);
+    firsts_.push_back(shared ? firsts_.back() : wanted_.size());
+    for (size_t i = 0; !shared && i < rows.size(); ++i) wanted_.push_back({&w, rows[i]});
+    products_.push_back({&w, nullptr, Index(rows.size()), out});
+  }
+
+  void multiply(const float* x, int planes) {
+    const Index cols = products_[0].w->cols, stride = split_stride(cols);
+    float* inputs = scratch(Scratch::inputs, wanted_.size() * stride);
+    parallel_rows(wanted_.size(), cols, [&](Index i) {
+      const float* from = x + wanted_[i].row * cols;
+      prepare_row(*wanted_[i].w, planes, inputs + i * stride, [&](Index col) { return load_some(from + col, cols - col); });
+    });
+    for (size_t i = 0; i < products_.size(); ++i) products_[i].inputs = inputs + firsts_[i] * stride, products_[i].planes = planes;
+    multiply_all(products_);
+  }
+
+ private:
+  struct Wanted { const Matrix* w; int32_t row; };
+  std::vector<Wanted> wanted_;
+  std::vector<Index> firsts_;
+  std::vector<Product> products_;
+};
 
 // The same inputs times each of `count` matrices of one width.
-inline void linears(const float* x, Index rows, const Matrix* const* matrices, Index count, float* const* outs) {
-  const Index cols = matrices[0]->cols;
-  for (Index i = 1; i < count; ++i)
-    if (order_of(*matrices[i]) != order_of(*matrices[0])) return linears(x, rows, matrices, i, outs), linears(x, rows, matrices + i, count - i, outs + i);
+inline void linears(const float* x, Index rows, const Matrix* const* matrices, Index count, int planes, float* const* outs) {
   for (Index first = 0; first < rows; first += kBatchRows) {
-    const Index some = std::min(kBatchRows, rows - first);
-    const float* inputs = split_inputs(some, cols, [&](Index i) { return std::pair(x + (first + i) * cols, matrices[0]); });
-    std::vector<Product> products;
-    for (Index i = 0; i < count; ++i) products.push_back({matrices[i], inputs, some, outs[i] + first * matrices[i]->rows});
-    multiply_all(products);
+    std::vector<int32_t> batch(std::min(kBatchRows, rows - first));
+    std::iota(batch.begin(), batch.end(), first);
+    Products products;
+    for (Index i = 0; i < count; ++i) products.add(*matrices[i], batch, outs[i] + first * matrices[i]->rows);
+    products.multiply(x, planes);
   }
 }
 
-inline void linear(const float* x, Index rows, const Matrix& w, float* out) {
+inline void linear(const float* x, Index rows, const Matrix& w, int planes, float* out) {
   const Matrix* one = &w;
-  linears(x, rows, &one, 1, &out);
+  linears(x, rows, &one, 1, planes, &out);
 }
 
 inline void matrix_rows(const Matrix& w, const int32_t* ids, Index count, float* out) {
+  if (is_quantized(w.format)) return quantized_rows(w, ids, count, out);
   parallel_rows(count, w.cols, [&](Index i) {
     for_each_tile(w, ids[i], ids[i] + 1, 1, [&](const auto& rows, Index, Index, Lookahead) {
       const float* split = decode_rows(rows, 1, w.cols).data;
-      if (order_of(w) == Order::plain) return void(std::copy_n(split, w.cols, out + i * w.cols));
       for (Index col = 0; col < w.cols; ++col) out[i * w.cols + col] = split[col / kStep * kStep + col % 2 * kLanes + col % kStep / 2];
     });
-    if (!is_rotated(w)) return;
-    rotate(out + i * w.cols, w.cols);
-    for (Index col = 0; col < w.cols; ++col) out[i * w.cols + col] *= row_scale(w, ids[i]);
   });
 }
 
@@ -231,7 +224,7 @@ inline std::optional<Matrix> woven(const Matrix& gate, const Matrix& up) {
 
 // Pair p is input row rows[p] through expert chosen[p]. Pairs are grouped by expert, so its weights are read once.
 inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const int32_t* rows, const int32_t* chosen,
-                       Index pairs, Activation gate, float* out) {
+                       Index pairs, Activation gate, int planes, float* out) {
   const Index width = experts[0].gate.cols, hidden = experts[0].gate.rows;
   std::vector<int32_t> order(pairs);
   std::iota(order.begin(), order.end(), 0);
@@ -240,12 +233,11 @@ inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const
     const Index count = std::min(kBatchRows, pairs - first);
     const int32_t* batch = order.data() + first;
     const auto expert_of = [&](Index i) -> const Expert& { return experts[chosen[batch[i]]]; };
-    const bool twice = std::any_of(batch, batch + count, [&](int32_t p) { return order_of(experts[chosen[p]].gate) != order_of(experts[chosen[p]].up); });
-    const float* inputs = split_inputs(count << twice, width, [&](Index i) {
-      return std::pair(x + rows[batch[i % count]] * width, i < count ? &expert_of(i).gate : &expert_of(i - count).up);
-    });
+    std::vector<int32_t> sources(count);
+    for (Index i = 0; i < count; ++i) sources[i] = rows[batch[i]];
     float *results = scratch(Scratch::hidden, 2 * count * hidden), *gated = scratch(Scratch::gated, count * split_stride(hidden));
-    std::vector<Product> widening, narrowing;
+    Products widening;
+    std::vector<Product> narrowing;
     std::vector<std::pair<Results, Results>> halves;
     std::forward_list<Matrix> joined;
     for (Index begin = 0, end = 0; begin < count; begin = end) {
@@ -254,16 +246,16 @@ inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const
       const Index some = end - begin;
       const auto both = woven(expert.gate, expert.up);
       float *gates = results + 2 * begin * hidden, *ups = both ? gates : gates + some * hidden;
-      widening.push_back({both ? &joined.emplace_front(*both) : &expert.gate, inputs + begin * split_stride(width), some, gates});
-      if (!both) widening.push_back({&expert.up, inputs + (begin + twice * count) * split_stride(width), some, ups});
-      narrowing.push_back({&expert.down, gated + begin * split_stride(hidden), some, out, batch + begin});
+      widening.add(both ? joined.emplace_front(*both) : expert.gate, std::span(sources).subspan(begin, some), gates);
+      if (!both) widening.add(expert.up, std::span(sources).subspan(begin, some), ups);
+      narrowing.push_back({&expert.down, gated + begin * split_stride(hidden), some, out, planes, batch + begin});
       for (Index i = 0, apart = both ? 2 * hidden : hidden; i < some; ++i)
         halves.push_back({{gates + i * apart, hidden, &expert.gate_bias, bool(both)}, {ups + i * apart, hidden, &expert.up_bias, bool(both), true}});
     }
-    multiply_all(widening);
+    widening.multiply(x, planes);
     parallel_rows(count, hidden, [&](Index i) {
-      split_row(hidden, order_of(expert_of(i).down), gated + i * split_stride(hidden),
-                [&](Index col) { return activated(halves[i].first.at(col), gate, halves[i].second.at(col)); });
+      prepare_row(expert_of(i).down, planes, gated + i * split_stride(hidden),
+                  [&](Index col) { return activated(halves[i].first.at(col), gate, halves[i].second.at(col)); });
     });
     multiply_all(narrowing);
     for (Index i = 0; i < count; ++i) {

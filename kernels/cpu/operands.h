@@ -66,6 +66,10 @@ inline void copy_values(const mx::array& from, const mx::array& to, Index offset
 
 inline mx::array row_major(const mx::array& a) {
   if (a.flags().row_contiguous || a.size() == 0) return a;
+  if (a.itemsize() != 4) {
+    mx::array copy = mx::contiguous(a);
+    return spoil_tape(), mx::eval(copy), copy;
+  }
   const mx::array copy = fresh({a.shape(), a.dtype()});
   copy_values(a, copy);
   return copy;

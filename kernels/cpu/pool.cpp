@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <chrono>
-#include <cmath>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -119,17 +118,6 @@ int thread_count() { return threads_wanted; }
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
   if (count == 1) task(context, 0);
   if (count > 1) pool().run(count, task, context);
-}
-
-const Halves kHalves;
-
-Halves::Halves() {
-  for (int exponent = 0; exponent < 32; ++exponent)
-    for (int fraction = 0, first = exponent << 10; fraction < 1024; ++fraction) {
-      const float finite = (exponent ? 1024 + fraction : 2 * fraction) * 0x1p-25f * float(1u << exponent);
-      values[first + fraction] = exponent < 31 ? finite : fraction ? NAN : INFINITY;
-      values[0x8000 + first + fraction] = -values[first + fraction];
-    }
 }
 
 float* scratch(Scratch purpose, Index floats) {

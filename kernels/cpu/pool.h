@@ -17,12 +17,6 @@ void run_tasks(Index count, void (*task)(const void*, Index), const void* contex
 enum class Scratch { inputs, hidden, gated, panel, scales, scores, count };
 float* scratch(Scratch purpose, Index floats);
 
-// Every half-precision value. Looking a block's scale up here leaves the vector units to its weights.
-extern const struct Halves {
-  float values[1 << 16];
-  Halves();
-} kHalves;
-
 template <class Task>
 void parallel_for(Index count, const Task& task) {
   run_tasks(count, [](const void* context, Index i) { (*static_cast<const Task*>(context))(i); }, &task);

@@ -1,13 +1,14 @@
-// Vectors of the instruction set being compiled. All that differs between processors is in this file.
+// Vectors of the instruction set being compiled. All that differs between processors is in this file and in simd_bytes.h.
 
+// The tiles are as large as the registers allow.
 #if defined(FIREWING_AVX512)
-constexpr Index kLanes = 16, kTileWeights = 6, kTileInputs = 4, kStrip = 4;
+constexpr Index kLanes = 16, kTileWeights = 6, kTileInputs = 4, kStrip = 4, kOuterRows = 6, kPanelInputs = 6;
 #elif defined(FIREWING_AVX2)
-constexpr Index kLanes = 8, kTileWeights = 4, kTileInputs = 3, kStrip = 2;
+constexpr Index kLanes = 8, kTileWeights = 4, kTileInputs = 3, kStrip = 2, kOuterRows = 6, kPanelInputs = 4;
 #elif defined(FIREWING_NEON)
-constexpr Index kLanes = 4, kTileWeights = 6, kTileInputs = 4, kStrip = 4;
+constexpr Index kLanes = 4, kTileWeights = 6, kTileInputs = 4, kStrip = 4, kOuterRows = 4, kPanelInputs = 4;
 #else
-constexpr Index kLanes = 4, kTileWeights = 4, kTileInputs = 2, kStrip = 2;
+constexpr Index kLanes = 4, kTileWeights = 4, kTileInputs = 2, kStrip = 2, kOuterRows = 4, kPanelInputs = 2;
 #endif
 
 #if defined(FIREWING_BF16DOT)
@@ -18,19 +19,14 @@ constexpr bool kRoundsInputs = false;
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
-#if defined(FIREWING_AVX512)  // for loops that would be too much code with narrower vectors
-#define UNROLL_WIDE UNROLL
-#else
-#define UNROLL_WIDE _Pragma("GCC unroll 2")
-#endif
+#define ROLLED _Pragma("GCC unroll 1")
+#define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Four = float __attribute__((vector_size(16)));
-using Words = uint32_t __attribute__((vector_size(16)));
 using Bytes = uint8_t __attribute__((vector_size(16)));
-using Sixteen = std::array<Vec, 16 / kLanes>;
 
 template <class T = Vec>
 INLINE T load(const void* from) {
@@ -56,8 +52,9 @@ INLINE void store_some(float* to, Vec value, Index count) {
 }
 
 INLINE Vec splat(float value) { return value - Vec{}; }
-INLINE Vec to_float(Bits value) { return __builtin_convertvector(Ints(value), Vec); }
-INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec to_float(auto value) { return __builtin_convertvector(Ints(value), Vec); }
+INLINE auto larger(auto a, auto b) { return a > b ? a : b; }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 INLINE Index round_up(Index value, Index step) { return (value + step - 1) / step * step; }
 
 INLINE Bits lane_numbers() {
@@ -71,16 +68,11 @@ INLINE Bits lane_numbers() {
 //   evens, odds(a, b)     every second value of a then b
 //   pick(words, lanes)    words[lanes[i]]
 //   widen8, widen16(p)    kLanes 8-bit or 16-bit values, zero-extended
-//   Fields(starts).at(p)  in each lane, at least 16 bits of memory from bit starts[i] on, within 2 * kLanes bytes
-//   byte_sums(words)      the sum of each lane's four signed bytes
 //   expand_block(...)     64 BF16 values from one block of the lossless form
-//   signed_bytes(p)       16 of them, as floats
-//   look_up(table, codes) table[codes[i]], for codes below 16; AVX-512 has no need of it
-//   load_f16(p)           kLanes half-precision values
+//   from_f16(words)       the half-precision value in the low half of each lane
 #if defined(FIREWING_AVX512)
 
-INLINE Sixteen signed_bytes(const void* from) { return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)))}; }
-INLINE Vec load_f16(const uint8_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+INLINE Vec from_f16(Bits words) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(words))); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
   const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b), cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
@@ -93,12 +85,6 @@ INLINE Vec odds(Vec a, Vec b) { return _mm512_permutex2var_ps(a, __m512i(lane_nu
 INLINE Bits pick(Bits words, Bits lanes) { return Bits(_mm512_permutexvar_epi32(__m512i(lanes), __m512i(words))); }
 INLINE Bits widen8(const uint8_t* from) { return Bits(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 INLINE Bits widen16(const uint8_t* from) { return Bits(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
-INLINE Ints byte_sums(Bits words) { return Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_set1_epi8(1), __m512i(words)), _mm512_set1_epi16(1))); }
-struct Fields {
-  Bits places, shifts;
-  Fields(Bits starts = Bits{}) : places((starts >> 4) * 0x10001 + 0x10000), shifts(starts & 15) {}
-  INLINE Bits at(const uint8_t* from) const { return Bits(_mm512_permutexvar_epi16(__m512i(places), load<__m512i>(from))) >> shifts; }
-};
 INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* out) {
   const __m512i low = load<__m512i>(block), both = _mm512_broadcast_i64x4(load<__m256i>(block + 64));
   const __m512i codes = _mm512_mask_srli_epi32(both, 0xFF00, both, 4) & _mm512_set1_epi8(15);
@@ -109,12 +95,10 @@ INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* ou
 
 #elif defined(FIREWING_AVX2)
 
-INLINE Sixteen signed_bytes(const void* from) {
-  const auto eight = [&](int at) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(static_cast<const char*>(from) + at))); };
-  return {eight(0), eight(8)};
+INLINE Vec from_f16(Bits words) {
+  const __m256i low = __m256i(words & 0xFFFF);
+  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
-INLINE Bytes look_up(Bytes table, Bytes codes) { return Bytes(_mm_shuffle_epi8(__m128i(table), __m128i(codes))); }
-INLINE Vec load_f16(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Four sums(Vec a, Vec b, Vec c, Vec d) {
   const Vec all = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
@@ -125,12 +109,6 @@ INLINE Vec odds(Vec a, Vec b) { return Vec(_mm256_permute4x64_pd(__m256d(_mm256_
 INLINE Bits pick(Bits words, Bits lanes) { return Bits(_mm256_permutevar8x32_epi32(__m256i(words), __m256i(lanes))); }
 INLINE Bits widen8(const uint8_t* from) { return Bits(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
 INLINE Bits widen16(const uint8_t* from) { return Bits(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
-INLINE Ints byte_sums(Bits words) { return Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), __m256i(words)), _mm256_set1_epi16(1))); }
-struct Fields {
-  Bits places, shifts;
-  Fields(Bits starts = Bits{}) : places((starts >> 3) * 0x01010101 + 0x03020100), shifts(starts & 7) {}
-  INLINE Bits at(const uint8_t* from) const { return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), __m256i(places))) >> shifts; }
-};
 INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* out) {
   const __m256i highs = _mm256_broadcastsi128_si256(load<__m128i>(table)), both = load<__m256i>(block + 64);
   UNROLL for (int half = 0; half < 2; ++half) {
@@ -151,24 +129,9 @@ INLINE Bits widen16(const uint8_t* from) {
   using Shorts = uint16_t __attribute__((vector_size(8)));
   return __builtin_convertvector(load<Shorts>(from), Bits);
 }
-INLINE Ints byte_sums(Bits words) { return (Ints(words) >> 24) + (Ints(words << 8) >> 24) + (Ints(words << 16) >> 24) + (Ints(words << 24) >> 24); }
-struct Fields {
-  Bits starts;
-  Fields(Bits starts = Bits{}) : starts(starts) {}
-  INLINE Bits at(const uint8_t* from) const {
-    const auto word = [&](int lane) { return load<uint32_t>(from + starts[lane] / 8); };
-    return Bits{word(0), word(1), word(2), word(3)} >> (starts & 7);
-  }
-};
 
 #if defined(FIREWING_NEON)
-INLINE Sixteen signed_bytes(const void* from) {
-  const int16x8_t low = vmovl_s8(vget_low_s8(load<int8x16_t>(from))), high = vmovl_high_s8(load<int8x16_t>(from));
-  return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(low))), vcvtq_f32_s32(vmovl_high_s16(low)),
-          vcvtq_f32_s32(vmovl_s16(vget_low_s16(high))), vcvtq_f32_s32(vmovl_high_s16(high))};
-}
-INLINE Bytes look_up(Bytes table, Bytes codes) { return vqtbl1q_u8(table, codes); }
-INLINE Vec load_f16(const uint8_t* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+INLINE Vec from_f16(Bits words) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(words))); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Four sums(Vec a, Vec b, Vec c, Vec d) { return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)); }
 INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* out) {
@@ -180,19 +143,8 @@ INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* ou
   }
 }
 #else
-INLINE Sixteen signed_bytes(const void* from) {
-  const auto four = [&](int at) {
-    const Bits word = Bits{} + load<uint32_t>(static_cast<const char*>(from) + at);
-    return to_float(Bits(Ints(word * Bits{1 << 24, 1 << 16, 1 << 8, 1}) >> 24));
-  };
-  return {four(0), four(4), four(8), four(12)};
-}
-inline __attribute__((noinline)) Bytes look_up(Bytes table, Bytes codes) {
-  for (int i = 0; i < 16; ++i) codes[i] = table[codes[i]];
-  return codes;
-}
-INLINE Vec load_f16(const uint8_t* from) {
-  const Bits half = widen16(from), size = half & 0x7FFF, sign = (half & 0x8000) << 16;
+INLINE Vec from_f16(Bits half) {
+  const Bits size = half & 0x7FFF, sign = (half & 0x8000) << 16;
   const Bits normal = (size << 13) + (112 << 23), special = normal + (112 << 23);
   return Vec(sign | (size < 0x400 ? Bits(to_float(size) * 0x1p-24f) : size >= 0x7C00 ? special : normal));
 }
@@ -212,14 +164,24 @@ INLINE void expand_block(const uint8_t* table, const uint8_t* block, uint8_t* ou
 
 #endif
 
+INLINE Vec load_f16(const uint8_t* from) { return from_f16(widen16(from)); }
+
+// Every lane becomes the largest of all, or their sum.
+template <class T>
+INLINE T across_lanes(T values, const auto& combine) {
+  UNROLL for (uint32_t half = kLanes / 2; half; half /= 2) values = combine(values, T(pick(Bits(values), lane_numbers() ^ half)));
+  return values;
+}
+
 INLINE float sum(Vec a) { return sums(a, Vec{}, Vec{}, Vec{})[0]; }
+
+constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves a whole number in the low bits
 
 // e^x to about one unit in the last place; exactly 1 at 0 and exactly 0 below -87, which masking relies on.
 INLINE Vec exp(Vec x) {
   const Ints vanishes = x < -87.f;
   x = vanishes ? Vec{} : x > 88.f ? splat(88.f) : x;
-  const Vec rounder = splat(12582912.f);  // 1.5 * 2^23: adding it leaves a whole number in the low bits
-  const Vec shifted = fma(x, splat(1.44269504f), rounder), n = shifted - rounder;
+  const Vec shifted = fma(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
   const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2, in two parts
   Vec series = splat(1.f / 5040);
   UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = fma(series, r, splat(term));

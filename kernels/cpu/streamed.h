@@ -26,7 +26,7 @@ struct Places {
 
 // For the visit that the loader has begun with `chosen` [rows, top].
 inline void mix_streamed(const Kernels& kernels, Loader& loader, const Places& places, const float* x, const int32_t* chosen,
-                         const float* weights, Index rows, Index top, Index width, Activation gate, float* results, float* out) {
+                         const float* weights, Index rows, Index top, Index width, Activation gate, int planes, float* results, float* out) {
   std::vector<std::vector<int32_t>> pairs_of(loader.experts);
   for (Index pair = 0; pair < rows * top; ++pair) pairs_of.at(chosen[pair]).push_back(pair);
   std::vector<const float*> terms(rows * top);
@@ -43,7 +43,7 @@ inline void mix_streamed(const Kernels& kernels, Loader& loader, const Places& p
       require(fits(experts.back(), experts[0].gate.rows, width), "the input does not match the experts");
     }
     require(!experts.empty(), "the cache has no slot");
-    timed([&] { kernels.expert_mlp(x, experts, sources.data(), numbers.data(), sources.size(), gate, results + done * width); });
+    timed([&] { kernels.expert_mlp(x, experts, sources.data(), numbers.data(), sources.size(), gate, planes, results + done * width); });
     done += sources.size();
     if (Clock::now() - heeded > std::chrono::milliseconds(20)) heed_signals(), heeded = Clock::now();
   }

@@ -1,4 +1,4 @@
-// Products of a few inputs, as in decoding, where the time goes to fetching the weights.
+// Products of BF16 weights and a few inputs, as in decoding, where the time goes to fetching the weights.
 //
 // A task's rows are cut into quarters, and one row of each is decoded in registers, 64 weights at a time. Each quarter
 // is thus read strictly in order, which the processor's own prefetcher follows better than four rows side by side.
@@ -6,18 +6,19 @@
 
 constexpr Index kStreamRows = 4, kStreamInputs = kTileInputs, kRun = kLosslessBlock, kRunSteps = kRun / kStep;
 constexpr Index kAhead = 3072;  // bytes between a quarter's prefetches and its loads
-constexpr Index kFarAhead = 8192;  // the same for neighbouring rows
 
 // One cache line is added so that neighbouring rows do not fall into the same cache sets.
 inline Index split_stride(Index cols) { return round_up(cols, kStep) * (2 + kRoundsInputs) / 2 + 16; }
 
-// Split inputs [count] times one matrix. Input i's result goes to out + (targets ? targets[i] : i) * w->rows.
+// Prepared inputs [count] times one matrix. Input i's result goes to out + (targets ? targets[i] : i) * w->rows.
 struct Product {
   const Matrix* w;
   const float* inputs;
   Index count;
   float* out;
+  int planes;  // of bytes, to which a quantized matrix's inputs are rounded; 0 for floats
   const int32_t* targets = nullptr;
+  const float* input(Index i) const { return inputs + i * split_stride(w->cols); }
   float* result(Index i) const { return out + (targets ? targets[i] : i) * w->rows; }
 };
 
@@ -89,20 +90,6 @@ struct LosslessStream {
   }
 };
 
-struct TrellisStream : TrellisSteps {
-  static constexpr Index kLines = 1;
-  const Index run_bytes;
-  const uint8_t* data;
-  TrellisStream(const Matrix& w, Index, Index) : TrellisSteps(w.bits), run_bytes(w.bits), data(w.data) {}
-  INLINE void start(Index) {}
-
-  template <class Use>
-  INLINE void run(const uint8_t* from, Index stride, Index, const Use& use) const {
-    UNROLL for (Index step = 0; step < kRunSteps; ++step)
-      UNROLL for (Index row = 0; row < kStreamRows; ++row) use(row, step, value(from + row * stride, step, false), value(from + row * stride, step, true));
-  }
-};
-
 template <class Stream, Index kInputs = kStreamInputs>
 void stream_rows(const Product& product, Index begin, Index end) {
   if constexpr (kInputs > 1)
@@ -119,8 +106,8 @@ void stream_rows(const Product& product, Index begin, Index end) {
     for (Index run = 0; run < runs; ++run, from += stream.run_bytes, x += kRun) {
       const uint8_t* ahead = from + (from < turn ? kAhead : kAhead + (kStreamRows - 1) * stride);
       UNROLL for (Index row = 0; row < kStreamRows; ++row)
-        UNROLL for (Index line = 0; line < Stream::kLines; ++line) __builtin_prefetch(ahead + row * stride + 64 * line, 0, 2);
-      stream.run(from, stride, run, [&](Index row, Index step, Vec even, Vec odd) __attribute__((always_inline)) {
+        UNROLL for (Index line = 0; line < Stream::kLines; ++line) prefetch(ahead + row * stride + 64 * line);
+      stream.run(from, stride, run, LAMBDA(Index row, Index step, Vec even, Vec odd) {
         UNROLL for (Index i = 0; i < kInputs; ++i) {
           const float* pair = x + i * apart + step * kStep;
           totals[i][row] = fma(odd, load(pair + kLanes), fma(even, load(pair), totals[i][row]));
@@ -134,56 +121,13 @@ void stream_rows(const Product& product, Index begin, Index end) {
   }
 }
 
-// No earlier rows have asked for the first ones of a matrix.
-INLINE void prefetch_start(const Matrix& w, Index begin) {
-  for (Index line = 0, size = begin ? 0 : std::min(kFarAhead, w.rows * row_bytes(w)); line < size; line += 64) __builtin_prefetch(w.data + line, 0, 2);
-}
-
-// Narrow codes keep the processor busier, and do better with four neighbouring rows behind one line of prefetches.
-// For groups of 64 or more, so that a run has one scale.
-template <int kBits, Index kInputs = kStreamInputs>
-void stream_affine(const Product& product, Index begin, Index end) {
-  if constexpr (kInputs > 1)
-    if (product.count < kInputs) return stream_affine<kBits, kInputs - 1>(product, begin, end);
-  constexpr Index kRunBytes = kRun * kBits / 8;
-  const Matrix w = *product.w;
-  const Index apart = split_stride(w.cols), scale_bytes = kStreamRows * (w.cols / w.group) * (w.scale_format == Format::f32 ? 4 : 2);
-  prefetch_start(w, begin);
-  for (Index first = begin; first < end; first += kStreamRows) {
-    const Index later = (first / kStreamRows + 1) * scale_bytes + kFarAhead / 16;
-    for (Index at = later; at < later + scale_bytes; at += 64) __builtin_prefetch(w.scales + at, 0, 2), __builtin_prefetch(w.biases + at, 0, 2);
-    const AffineRows<kBits> rows(w, first, kStreamRows);
-    const uint8_t *from = rows.data, *ahead = from + kStreamRows * rows.stride + kFarAhead;
-    const float* x = product.inputs;
-    Vec totals[kInputs][kStreamRows] = {};
-    for (Index run = 0; run < w.cols / kRun; ++run, from += kRunBytes, ahead += kStreamRows * kRunBytes, x += kRun) {
-      UNROLL for (Index line = 0; line < kStreamRows * kRunBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-      const Index group = run * kRunSteps >> rows.steps_per_group_log2;
-      UNROLL for (Index step = 0; step < kRunSteps; ++step)
-        UNROLL for (Index row = 0; row < kStreamRows; ++row) {
-          const Vec scale = splat(rows.scales[row * rows.groups + group]), bias = splat(rows.biases[row * rows.groups + group]);
-          UNROLL for (bool odd : {false, true}) {
-            const Vec weights = rows.value(from + row * rows.stride + step * (kRunBytes / kRunSteps), odd, scale, bias);
-            UNROLL for (Index i = 0; i < kInputs; ++i) totals[i][row] = fma(weights, load(x + i * apart + step * kStep + odd * kLanes), totals[i][row]);
-          }
-        }
-    }
-    store_totals<kStreamRows>(totals, product, 0, first);
-  }
-}
-
 // Multiplies as many of rows [begin, end) as suit this file, and returns the first of the others.
 inline Index stream_range(const Product& product, Index begin, Index end) {
   const Matrix& w = *product.w;
   end -= (end - begin) % kStreamRows;
   if (product.count > kStreamInputs || w.cols % kRun || begin == end) return begin;
-  const int bits = w.format == Format::affine && w.group >= kRun ? w.bits : 0;
   if (w.format == Format::bf16) stream_rows<Bf16Stream>(product, begin, end);
   else if (w.format == Format::lossless) stream_rows<LosslessStream>(product, begin, end);
-  else if (w.format == Format::trellis) stream_rows<TrellisStream>(product, begin, end);
-  else if (bits == 4) stream_affine<4>(product, begin, end);
-  else if (bits == 6) stream_affine<6>(product, begin, end);
-  else if (bits == 8) stream_affine<8>(product, begin, end);
   else return begin;
   return end;
 }

@@ -2,8 +2,9 @@
 // `out` [rows, heads, stretches, WIDTH] is what each stretch would answer alone, and `logs` the log of its sum of odds.
 // sizes: heads, key heads, capacity, stretches, listed keys in a row (or 0, for spans), the bits of the scale.
 // With SINKS, the first stretch starts with one more key, whose score is its head's sink and whose value is zero.
+// The KV cache has BITS bits, and a narrow one comes as words.
 // Grid: lanes, rows times stretches, groups of heads.
-enum : uint { kEach = (WIDTH + 31) / 32 };
+enum : uint { kEach = (WIDTH + 31) / 32, kCodeWords = (WIDTH * BITS + 31) / 32, kWords = kCodeWords + (BITS < 32 ? (WIDTH + 63) / 64 : 0) };
 const uint lane = thread_index_in_simdgroup, heads = sizes[0], stretches = sizes[3], listed = sizes[4];
 const uint row = thread_position_in_grid.y / stretches, stretch = thread_position_in_grid.y % stretches;
 const uint head = thread_position_in_grid.z * uint(HEADS);
@@ -26,8 +27,10 @@ for (uint n = start + stretch * length; n < metal::min(stop, start + (stretch + 
   if (position < 0) break;
   float key[kEach], value[kEach];
   UNROLL for (uint i = 0; i < kEach; ++i) {
-    const uint at = (first_key + uint(position)) * uint(WIDTH) + metal::min(i * firewing::kLanes + lane, uint(WIDTH) - 1u);
-    key[i] = keys[at], value[i] = values[at];
+    const uint from = (first_key + uint(position)) * kWords, channel = metal::min(i * firewing::kLanes + lane, uint(WIDTH) - 1u);
+    const uint bit = channel * uint(BITS), at = from + bit / 32u, scale = BITS < 32 ? from + kCodeWords + channel / 64u : at;
+    key[i] = firewing::cached<BITS>(as_type<uint>(keys[at]), bit % 32u, as_type<float>(keys[scale]));
+    value[i] = firewing::cached<BITS>(as_type<uint>(values[at]), bit % 32u, as_type<float>(values[scale]));
   }
   UNROLL for (uint h = 0; h < uint(HEADS); ++h) {
     float score = 0.0f;

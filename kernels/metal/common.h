@@ -317,4 +317,10 @@ inline float gated(float x, float factor) {
   return x * sigmoid(GATE == kSilu ? x : GATE == kClamped ? 1.702f * x : x * metal::fma(x * x, 0.0713548163f, 1.59576912f)) * factor;
 }
 
+// One value of a KV cache: a whole word, or the signed code from `bit` on times its scale.
+template <int kBits>
+inline float cached(uint word, uint bit, float scale) {
+  return kBits == 32 ? as_type<float>(word) : float(as_type<int>(word << (32u - uint(kBits) - bit)) >> (32 - kBits)) * scale;
+}
+
 }  // namespace firewing

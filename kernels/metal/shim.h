@@ -105,6 +105,7 @@ template <class T>
 T max(T a, T b) { return a < b ? b : a; }
 inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
 inline float abs(float x) { return fabsf(x); }
+inline float rint(float x) { return rintf(x); }
 namespace precise {
 inline float exp(float x) { return expf(x); }
 inline float log(float x) { return logf(x); }

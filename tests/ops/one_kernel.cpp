@@ -27,7 +27,7 @@ struct Arguments {
     } else if constexpr (std::is_same_v<T, std::vector<Expert>>) {
       return {{take<Matrix>(), take<Matrix>(), take<Matrix>()}};
     } else if constexpr (std::is_same_v<T, AttentionShape>) {
-      return {take<Index>(), take<Index>(), take<Index>(), take<Index>(), take<Index>(), take<Index>()};
+      return {take<Index>(), take<Index>(), take<Index>(), take<Index>(), take<Index>(), take<Index>(), take<int>()};
     } else if constexpr (std::is_same_v<T, DeltaShape>) {
       return {take<Index>(), take<Index>(), take<Index>(), take<Index>(), take<Index>()};
     } else {
@@ -45,6 +45,6 @@ int main(int, char** given) {
 #define KERNEL(name) \
   if (std::string(given[1]) == #name) return Arguments{given + 2}.call(FIREWING_SET::kernels.name), 0;
   KERNEL(linear) KERNEL(matrix_rows) KERNEL(expert_mlp) KERNEL(route) KERNEL(norm) KERNEL(activate) KERNEL(attention)
-  KERNEL(select_keys) KERNEL(gated_delta)
+  KERNEL(cache_rows) KERNEL(select_keys) KERNEL(gated_delta)
   return 1;
 }

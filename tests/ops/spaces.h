@@ -17,7 +17,7 @@ template <class T>
 T min(T, T);
 template <class T>
 T max(T, T);
-float fma(float, float, float), abs(float), simd_sum(float), simd_max(float), simd_prefix_exclusive_sum(float);
+float fma(float, float, float), abs(float), rint(float), simd_sum(float), simd_max(float), simd_prefix_exclusive_sum(float);
 namespace precise {
 float exp(float), log(float), sqrt(float), rsqrt(float);
 }

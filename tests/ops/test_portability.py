@@ -5,14 +5,17 @@ import subprocess
 import sys
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from conftest import FIXTURES, ROOT
+from matrices import INTEGER_FORMATS, check_integer_products, some_variants
 
 import firewing
 from firewing.ops import cases
+from firewing.ops.kv_cache import KV_TYPES, kv_row_bytes
 from firewing.ops.metal.launch import FORMATS, source
 from firewing.ops.weights import Matrix
 from firewing.research import doctor
@@ -69,17 +72,10 @@ def test_the_reader_compiles_for_a_mac(name, tmp_path):
 class Neon:
     """The NEON kernels under the emulator, behind the signatures of the operations."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, name):
         self.folder = folder
-        flags = [
-            "-std=c++20",
-            "-O1",
-            "-static",
-            "-pthread",
-            "-ffp-contract=off",
-            "-DFIREWING_SET=neon",
-            "-DFIREWING_NEON",
-        ]
+        flags = ["-std=c++20", "-O1", "-static", "-pthread", "-ffp-contract=off", f"-DFIREWING_SET={name}"]
+        flags += ["-DFIREWING_NEON", *["-DFIREWING_NEONDOT", "-march=armv8.2-a+dotprod"] * (name == "neondot")]
         command = [ARM_COMPILER, *flags, f"-I{ROOT}/kernels/cpu", HERE / "one_kernel.cpp", "-o", folder / "run"]
         subprocess.run(command, check=True)
 
@@ -100,19 +96,29 @@ class Neon:
         return [np.fromfile(self.folder / f"{id(it)}.bin", it.dtype).reshape(it.shape) for it in outputs]
 
     def linears(self, x, matrices):
-        return [self.run("linear", (x, len(x), it), (len(x), it.encoding.rows))[0] for it in matrices]
+        return [self.linear(x, it) for it in matrices]
+
+    def linear(self, x, matrix):
+        return self.run(
+            "linear", (x, len(x), matrix, matrix.activation_bits % 32 // 8), (len(x), matrix.encoding.rows)
+        )[0]
+
+    def narrow_rows(self, x, bits):
+        count, shape = x.size // x.shape[-1], (*x.shape[:-1], kv_row_bytes(x.shape[-1], bits) // 4)
+        (words,) = self.run("cache_rows", (x, count, 1, x.shape[-1], bits, 0), shape, whole=1)
+        return mx.array(words).view(KV_TYPES[bits])
 
     def matrix_rows(self, matrix, ids):
         return self.run("matrix_rows", (matrix, ids, len(ids)), (len(ids), matrix.encoding.cols))[0]
 
     def expert_mlp(self, x, bank, rows, chosen):
-        return self.run("expert_mlp", (x, *bank.experts[0], rows, chosen, len(rows), 0), x.shape)[0]
+        return self.run("expert_mlp", (x, *bank.experts[0], rows, chosen, len(rows), 0, 0), x.shape)[0]
 
     def route(self, logits, top, normalize):
         return self.run("route", (logits, *logits.shape, top, normalize), *[(len(logits), top)] * 2, whole=1)
 
     def attention(self, listed, q, keys, values, visible, scale, sinks=None):
-        sizes = *q.shape[:2], *keys.shape, listed * visible.shape[1]
+        sizes = *q.shape[:2], *keys.shape[:2], q.shape[2], listed * visible.shape[1], 8 * keys.itemsize
         sinks = mx.full(q.shape[1], -mx.inf) if sinks is None else sinks
         return self.run("attention", (q, keys, values, visible, *sizes, scale, sinks), q.shape)[0]
 
@@ -126,9 +132,13 @@ class Neon:
 
 
 @with_arm
-def test_the_neon_kernels_meet_the_doctors_cases(tmp_path, monkeypatch):
-    neon, random = Neon(tmp_path), np.random.default_rng(0)
-    for name in ("linears", "matrix_rows", "expert_mlp", "route", "select_keys", "gated_delta"):
+@pytest.mark.parametrize("instruction_set", ["neon", "neondot"])
+def test_the_neon_kernels_meet_their_definitions(tmp_path, monkeypatch, instruction_set):
+    neon, random = Neon(tmp_path, instruction_set), np.random.default_rng(0)
+    for name in INTEGER_FORMATS:
+        for variant, bits in product(some_variants(name)[:6], (8, 16)):
+            check_integer_products(neon.linear, 4, name, variant, bits, random, 7, int(random.integers(1, 20)), 700)
+    for name in ("linears", "matrix_rows", "expert_mlp", "route", "narrow_rows", "select_keys", "gated_delta"):
         monkeypatch.setattr(doctor, name, getattr(neon, name))
     for listed, name in enumerate(("span_attention", "listed_attention")):
         monkeypatch.setattr(doctor, name, partial(neon.attention, listed))

@@ -51,12 +51,15 @@ def outcomes(setup, *progress):
     return {row["step"]: row["outcome"] for row in run_trial(setup, *progress)}
 
 
-def test_from_the_evaluation_set_to_an_audited_bundle(tmp_path):
+with_torch = pytest.mark.skipif(not find_spec("torch"), reason="the check needs torch")
+
+
+@pytest.mark.parametrize("skipping", [["--skip", "check"], pytest.param([], marks=with_torch)], ids=["no check", "all"])
+def test_from_the_evaluation_set_to_an_audited_bundle(tmp_path, skipping):
     cases(requests := tmp_path / "requests.jsonl", most=1, slice=["text", "images", "video", "mixed"], context=32)
     score(reference := tmp_path / "reference.jsonl.zst", model=str(SEEING), record=requests)
     command = ["trial", SEEING, tmp_path / "trial", "--memory", "1.5GB", "--rehearse", "--reference", reference]
-    command += [] if find_spec("torch") else ["--skip", "check"]
-    report = firewing_json(*command, "--packs", tmp_path / "my packs", "--revision", "abc", "--save")
+    report = firewing_json(*command, *skipping, "--packs", tmp_path / "my packs", "--revision", "abc", "--save")
     (saved,) = {record.command for record in all_evidence(Path(report.pop("evidence"))).values()}
     paths = {Path(word).absolute() for word in shlex.split(saved)}
     assert {SEEING, tmp_path / "trial", reference, tmp_path / "my packs"} <= paths and "--revision abc" in saved

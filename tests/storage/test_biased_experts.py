@@ -119,8 +119,8 @@ def test_metal_multiplies_the_release_as_it_is(folders):
         assert difference([(products.expert_mlp(*given, "clamped_swiglu"), expected)]) < 2e-6
 
 
-def logits_of(folder, slots=None):
-    with firewing.load(folder) as model:
+def logits_of(folder, slots=None, **how):
+    with firewing.load(folder, **how) as model:
         engine = runtime_of(model).engine
         for layer in engine.network.layers:
             assert isinstance(experts := layer.block_sparse_moe.experts, StreamedExperts)
@@ -135,11 +135,14 @@ def logits_of(folder, slots=None):
 def test_any_budget_layout_and_exact_pack_gives_the_same_bits(folders):
     resident, mode = logits_of(folders["dict"])
     assert mode == "exact"
-    for name, slots in ("dict", 2), ("dict", 13), ("converted", 5), ("lossless", 3), ("zstd", 3), ("twelve", 4):
+    for name, slots in ("dict", 2), ("dict", 13), ("lossless", 3), ("zstd", 3), ("twelve", 4):
         found, mode = logits_of(folders[name], slots)
-        assert np.array_equal(found, resident) and (mode == "exact") == (name != "converted")
+        assert np.array_equal(found, resident) and mode == "exact"
+    resident, _ = logits_of(folders["dict"], precision="float32")
+    found, mode = logits_of(folders["converted"], 5, precision="float32")
+    assert np.array_equal(found, resident) and mode == "modified"
     with using("mlx"):
-        assert np.abs(logits_of(folders["dict"], 5)[0] - resident).max() < 1e-3
+        assert np.abs(logits_of(folders["dict"], 5, precision="float32")[0] - resident).max() < 1e-3
 
 
 def test_a_pack_closes_the_gaps_and_one_that_was_stored_still_opens(folders):

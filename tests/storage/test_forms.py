@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from matrices import assert_close, made_up, some_variants, whole
 
 from firewing.loading.packed import laid_out, spelled
 from firewing.ops import weights
@@ -18,7 +19,7 @@ from firewing.ops.matrix import combine_rows, linear, linears, matrix_rows
 from firewing.ops.metal import launch, products
 from firewing.ops.mixture import expert_mlp
 from firewing.ops.pacing import striding
-from firewing.ops.weights import SLACK_BYTES, Bank, Encoding, Expert, Matrix, matrix_from_parts, matrix_of
+from firewing.ops.weights import Bank, Encoding, Expert, matrix_from_parts, matrix_of
 from firewing.research.parity.metal_shim import emulated_metal
 from firewing.storage.forms.affine import affine_matrix, quantize
 from firewing.storage.forms.form import WrittenForm
@@ -34,37 +35,6 @@ every_form = pytest.mark.parametrize("name", NAMES)
 other_forms = pytest.mark.parametrize("name", [name for name in NAMES if name not in IN_BLOCKS])
 every_kernel_set = pytest.mark.parametrize("kernels", [name for name in forms() if name != "metal"])
 seeds, counts, sizes = st.integers(0, 2**32), st.integers(1, 20), st.integers(1, 300) | st.just(256)
-
-
-def some_variants(name):
-    """A few variants, among which each width, group and type of scale occurs."""
-    choices = [list(dict.fromkeys(values)) for values in zip(*FORMS[name].variants, strict=True)]
-    return [tuple(it[i % len(it)] for it in choices) for i in range(max(map(len, choices), default=1))]
-
-
-def whole(name, variant, size):
-    """The least length of a row that the form allows, from `size` up."""
-    return size + -size % FORMS[name].multiple(Encoding(name, 0, 0, *variant))
-
-
-def made_up(name, variant, random, *shapes):
-    """Matrices in one buffer, aligned to four bytes as in a slot, and their values by the NumPy decoder."""
-    form, data, placed, values = FORMS[name], bytearray(4), [], []
-    for e in (Encoding(name, *shape, *variant) for shape in shapes):
-        parts, offsets = [part.ravel().view(np.uint8) for part in form.made_up(e, random)], []
-        assert form.written_sizes(e, sum(map(len, parts))) == tuple(map(len, parts))
-        for part in parts:
-            offsets.append(len(data))
-            data += part.tobytes() + bytes(-len(part) % 4)
-        placed.append((e, tuple(offsets)))
-        values.append(form.decode(e, *parts).astype(np.float64))
-    buffer = mx.array(np.frombuffer(data + bytes(SLACK_BYTES), np.uint8))
-    return [Matrix(buffer, *place) for place in placed], values
-
-
-def assert_close(found, expected, size):
-    """`size` is the sum of the terms' sizes."""
-    assert (np.abs(np.array(found) - expected) <= size * 3e-6).all()
 
 
 def check_products(kernels, name, variant, random, counts, rows, cols):

@@ -55,7 +55,7 @@ def _benches(records: Records, fits: Callable[[Evidence], Any]) -> list[Evidence
     """Of each configuration, the newest benchmark that fits, or else the newest."""
     newest = {}
     for record in sorted(_of(records, "bench"), key=lambda it: (bool(fits(it)), not it.failure, it.recorded)):
-        memory, *rest = map(record.settings.get, ("memory", "draft", "temperature", "input"))
+        memory, *rest = map(record.settings.get, ("memory", "draft", "temperature", "input", "precision", "kv_bits"))
         newest[memory and parse_size(memory), *rest] = record
     return list(newest.values())
 

@@ -92,6 +92,7 @@ class Job:
     policy: Policy = field(default_factory=Policy)
     task: str | None = None  # "module:function", which makes the samples from the checkpoint, budget and options
     env: Mapping[str, str] = field(default_factory=dict)  # variables of its process
+    loading: Mapping[str, Any] = field(default_factory=dict)  # `precision` and `kv_bits`
 
 # %% ../../../nbs/research/timing/runs.ipynb #dee513af
 def whole_reply(model: Model, prompt: Any, **options: Any) -> Reply:
@@ -103,7 +104,7 @@ def whole_reply(model: Model, prompt: Any, **options: Any) -> Reply:
 # %% ../../../nbs/research/timing/runs.ipynb #feda737d
 def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
     budget, began = None if job.memory is None else parse_size(job.memory), time.perf_counter()
-    unloaded = UnloadedModel(job.model)
+    unloaded = UnloadedModel(job.model, **job.loading)
     if job.task:
         yield from pkgutil.resolve_name(job.task)(unloaded, budget, **job.options)
         return
