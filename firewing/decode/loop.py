@@ -18,6 +18,7 @@ from .drafts import MAX_ROWS, Drafter, Proposal, pick
 from .prefixes import Conversation, Opening
 from .sampling import Sampling, distribution, finite, penalized
 from .width import WidthChooser
+from ..ops.pacing import submit
 
 # %% ../../nbs/decode/loop.ipynb #f8ca7cf1
 class Runner(Protocol):
@@ -180,7 +181,7 @@ def windows(
         tokens = [text[-1], *proposal.tokens]
         if len(state) == position:
             advance = runner.step(tokens, state, len(tokens) > 1, drafter.taps)
-            output = network.logits(advance.streams)
+            submit(output := network.logits(advance.streams))
         logits = finite(output)
         picks, replaced = _verify(request, logits, proposal, answer, random)
         emitted, last = _cut(request, picks, len(answer))

@@ -4,6 +4,7 @@
 __all__ = ['AcceptanceRates', 'NetworkDrafter', 'Costs', 'WidthChooser']
 
 # %% ../../nbs/decode/width.ipynb #2cb4d69e
+from collections import deque
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -81,15 +82,18 @@ class WidthChooser:
 
     def __init__(self) -> None:
         self.costs, self.windows, self.since_plain = Costs(), 0, self.PROBE_EVERY - 2
+        self.unfitted = deque[tuple[int, float]](maxlen=256)  # fitted only once there is a choice to make
 
     def choose(self, chances: Sequence[float]) -> int:
         if not chances or self.since_plain >= self.PROBE_EVERY:
             return 0
+        while self.unfitted:
+            self.costs.add(*self.unfitted.popleft())
         speeds = np.cumprod([1, *chances]).cumsum() / self.costs.times(len(chances))
         return int(speeds.argmax()) if speeds.max() > self.MARGIN * speeds[0] else 0
 
     def add(self, drafts: int, seconds: float) -> None:
         """Hear how long a window took."""
         if self.windows:
-            self.costs.add(drafts, seconds)
+            self.unfitted.append((drafts, seconds))
         self.windows, self.since_plain = self.windows + 1, self.since_plain + 1 if drafts else 0

@@ -82,9 +82,16 @@ class Ledger:
         """Experts that fit beside the work. Fewer than `LEAST_SLOTS` means that the work does not fit."""
         return min(self.all_slots, (self.budget - sum(self.items(demand).values())) // self.slot)
 
+    def reused(self, demand: PassDemand) -> int:
+        """Freed buffers that a prefill may keep for its next layer, in room that no expert needs. New ones are slow."""
+        if demand.rows == 1 or self.lazy:
+            return 0
+        spare = self.budget - sum(self.items(demand).values()) - self.all_slots * self.slot
+        return max(0, min(spare, demand.rows * self.footprint.held_row))
+
     def peak(self, demand: PassDemand) -> int:
         """The footprint once the cache is full."""
-        return sum(self.items(demand).values()) + max(LEAST_SLOTS, self.slots(demand)) * self.slot
+        return sum(self.items(demand).values()) + max(LEAST_SLOTS, self.slots(demand)) * self.slot + self.reused(demand)
 
 # %% ../../nbs/loading/ledger.ipynb #cbeb61f7
 RESIDENT_ROWS, LARGER_BLOCKS, PROMPT_SLOTS = 1024, (2048, 1024, 512, 256), 40

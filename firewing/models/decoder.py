@@ -16,8 +16,10 @@ from .parts import Embedding, Experts, Linear
 from .rotary import Rotary
 from .spill import Overflow
 from .state import LayerState, Rows, State, arrays_of, kv_cache_of
+from ..ops.backend import cpu_kernels
+from ..ops.fusing import run_over_caches
 from ..ops.matrix import matrix_rows
-from ..ops.pacing import LEAST_STRIDE, finish, striding
+from ..ops.pacing import LEAST_STRIDE, finish, striding, submit
 
 # %% ../../nbs/models/decoder.ipynb #a7436cbb
 BLOCK_ROWS = 128
@@ -32,6 +34,8 @@ class BeforeExperts(NamedTuple):
 
 
 class Layer(nn.Module):
+    plain = False  # whether `attend` needs only the rows' angles and spans, and a whole KV cache
+
     @property
     def experts(self) -> Experts:
         raise NotImplementedError
@@ -58,6 +62,32 @@ class Layer(nn.Module):
         """The experts and `finish` for a few rows. A layer with work that needs no router can start it here."""
         return self.finish(before, self.experts(before.x, *self.route(before.x), upcoming))
 
+# %% ../../nbs/models/decoder.ipynb #cfefea25
+class _OnTape(NamedTuple):
+    buffer: mx.array
+    spans: mx.array
+
+    def write(self, first: None, new: mx.array, capacity: None) -> mx.array:
+        cpu_kernels().write_rows(self.buffer, self.spans, new)
+        return self.buffer
+
+
+def _attended_from_a_tape(layer: Layer, stream: mx.array, rows: Rows, state: LayerState) -> list[mx.array] | None:
+    """The stream, the experts' input and the router's choice, if this is one row and the cache is ready for it."""
+    kernels, keys, values = cpu_kernels(), state["keys"].buffer, state["values"].buffer
+    if not kernels or len(rows.ids) > 1 or keys.shape[1] < rows.capacity:
+        return None
+    if not (kernels.is_unshared(keys) and kernels.is_unshared(values)):
+        return None
+
+    def work(stream: mx.array, cos: mx.array, sin: mx.array, spans: mx.array) -> tuple[mx.array, ...]:
+        unknown: Any = None
+        own = Rows(unknown, unknown, unknown, cos, sin, spans, unknown, unknown)
+        before = layer.attend(stream, own, {"keys": _OnTape(keys, spans), "values": _OnTape(values, spans)})
+        return before.stream, before.x, *layer.route(before.x)
+
+    return run_over_caches(layer, work, [stream, rows.cos, rows.sin, rows.spans], [keys, values])
+
 # %% ../../nbs/models/decoder.ipynb #9d2c6fb6
 LAZY_ROWS = 8
 
@@ -70,6 +100,10 @@ def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks:
     """Take `streams`, one array for each block of rows, through a layer, in place. Returns the router's input."""
     eager, upcoming = len(blocks[0].ids) > LAZY_ROWS, None if following is None else following.chosen
     if not eager and len(blocks) == 1:
+        if layer.plain and (found := _attended_from_a_tape(layer, streams[0], blocks[0], state)):
+            before = BeforeExperts(*found[:2])
+            streams[0] = layer.finish(before, layer.experts(before.x, found[2], found[3], upcoming))
+            return before.x
         before = layer.attend(streams[0], blocks[0], state)
         streams[0] = layer.second_half(before, upcoming)
         return before.x
@@ -80,7 +114,7 @@ def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks:
     x = _joined([before.x for before in streams])
     spans = [slice(start := rows.first - blocks[0].first, start + len(rows.ids)) for rows in blocks]
     streams[:] = (before._replace(x=x[span]) for before, span in zip(streams, spans, strict=True))
-    mx.async_eval(streams)  # which frees the blocks that x is made of
+    submit(streams)  # which frees the blocks that x is made of
     routed = layer.experts(x, *layer.route(x), upcoming)
     for i, span in enumerate(spans):
         streams[i] = layer.finish(streams[i], routed[span])
@@ -198,14 +232,14 @@ class Decoder(nn.Module):
         blocks = next_blocks(state, ids, self.rotary, positions, tentative, block)
         stride = max(LEAST_STRIDE, len(blocks[0].ids) * self.footprint.block_row // 4)
         streams, tapped = [self.enter(embedded(rows.first, self.embed(rows.ids))) for rows in blocks], {}
-        for index, (layer, following) in enumerate(zip(self.layers, [*self.layers[1:], None], strict=True)):
-            with striding(stride):
+        with striding(stride):
+            for index, (layer, following) in enumerate(zip(self.layers, [*self.layers[1:], None], strict=True)):
                 x = run_layer(layer, following, streams, blocks, state.layers[index])
-            if watch:
-                watch(index, x, _joined(streams))
-            del x
-            if index in taps:
-                tapped[index] = _joined(streams)
+                if watch:
+                    watch(index, x, _joined(streams))
+                del x
+                if index in taps:
+                    tapped[index] = _joined(streams)
         result = Advance(_joined(streams), tapped)
-        mx.async_eval(result, [arrays_of(layer) for layer in state.layers])
+        submit(result, [arrays_of(layer) for layer in state.layers])
         return result

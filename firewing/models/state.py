@@ -74,8 +74,11 @@ class Buffered(Memory):
         if (missing := capacity - self.buffer.shape[1]) > 0:
             self.buffer = mx.pad(self.buffer, [(0, 0), (0, missing), (0, 0)])
             mx.eval(self.buffer)
-        kernels = new.dtype == mx.float32 and cpu_kernels()
-        if len(new) and not (kernels and kernels.write_rows(self.buffer, first, new)):
+        if not 0 <= first <= self.buffer.shape[1] - len(new) and len(new):
+            raise ValueError(f"{len(new)} rows from position {first} on do not fit in {self.buffer.shape[1]}.")
+        if len(new) and new.dtype == mx.float32 and (kernels := cpu_kernels()) and kernels.is_unshared(self.buffer):
+            kernels.write_rows(self.buffer, mx.array([first + len(new)]), new)
+        elif len(new):
             self.buffer[:, first : first + len(new)] = self.stored(new).swapaxes(0, 1)
         return self.buffer
 

@@ -16,7 +16,7 @@ def rounded(x: np.ndarray, bits: int) -> np.ndarray:
     total = np.zeros(left.shape)
     for _ in range(bits // 8):
         scales = np.maximum(np.abs(left).max(axis=1, keepdims=True) / np.float32(127), np.finfo(np.float32).tiny)
-        codes = np.rint(left / scales)
+        codes = np.rint(left * (1 / scales))
         total, left = total + codes * scales.astype(np.float64), left - codes * scales
     return total.reshape(x.shape)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..ops.backend import cpu_kernels
 from ..ops.fusing import fused
-from ..ops.mixture import Bank, every_pair, expert_mlp, mix
+from ..ops.mixture import Bank, expert_mlp, mix, mixture
 from ..ops.pacing import finish, pieces
 from ..ops.rowwise import add_scaled
 from .cache import ExpertCache
@@ -50,11 +50,8 @@ class StreamedExperts:
             cache.expect(layer + 1, np.asarray(guess))
         extra = plus() if plus else None
         if bank:
-            rows, order = every_pair(*indices.shape)
             cache.counts.hits += indices.shape[1]
-            return mix(
-                [expert_mlp(x, bank, rows, indices, self.activation, self.activation_bits)], order, weights, extra
-            )
+            return mixture(x, indices, weights, bank, extra, self.activation, self.activation_bits)
         if kernels and cache.places:
             mixed = cache.mixture(x, indices, weights, self.activation, self.activation_bits)
             return mixed if extra is None else mixed + extra

@@ -110,8 +110,10 @@ class OpenFiles:
                 return self._read_some(file, offset, into)
             raise cannot_read(file, offset, cause.strerror) from cause
 
-    def descriptor(self, file: Path) -> int:
-        """One that is known to work."""
+    def descriptor(self, file: Path, cached: bool = False) -> int:
+        """One that is known to work. Reads from a `cached` one go through the page cache."""
+        if cached:
+            return self._descriptor(file, False)
         if (file, file not in self.buffered) not in self._descriptors:
             self._read_some(file, 0, Slot(PAGE).bytes)
         return self._descriptors[file, file not in self.buffered]
@@ -182,11 +184,11 @@ class Reader(OpenFiles):
         file = next((file for (file, _), it in self._descriptors.items() if it == descriptor), Path("a closed file"))
         return cannot_read(file, offset, os.strerror(cause) if cause > 0 else None)
 
-    def read_all(self, extents: Sequence[Extent], into: np.ndarray) -> list[np.ndarray]:
+    def read_all(self, extents: Sequence[Extent], into: np.ndarray, cached: bool = False) -> list[np.ndarray]:
         """Read several extents at once, with their pages end to end. Returns a view of each one's bytes."""
         placed = list(zip(extents, accumulate((extent.room for extent in extents), initial=0), strict=False))
         if self.native:
-            runs = [(self.descriptor(file), offset, size, place, 0, 0, 0) for (file, offset, size), place in placed]
+            runs = [(self.descriptor(it.file, cached), *it[1:], place, 0, 0, 0) for it, place in placed]
             try:
                 self.native.read(np.array(runs, np.int64), into)
             except self.Failure as failure:
@@ -206,8 +208,10 @@ class Reader(OpenFiles):
         _close_all(self._descriptors)
 
 # %% ../../nbs/storage/reader.ipynb #d42d2b9a
-def read_each(reader: Reader, extents: Iterable[Extent], landing: Slot, at_once: int) -> Iterator[np.ndarray]:
+def read_each(
+    reader: Reader, extents: Iterable[Extent], landing: Slot, at_once: int, cached: bool = False
+) -> Iterator[np.ndarray]:
     """The bytes of each extent, in order. The landing has room for `at_once` of them."""
     extents = iter(extents)
     while some := list(islice(extents, at_once)):
-        yield from [data.copy() for data in reader.read_all(some, landing.bytes)]
+        yield from [data.copy() for data in reader.read_all(some, landing.bytes, cached)]

@@ -12,10 +12,10 @@ struct CacheBlock {
   static constexpr bool kScaled = std::is_integral_v<Code>;
   static constexpr Index kBits = 8 * sizeof(Code), kEach = 32 / kBits;
 
-  static void keys(const uint8_t* from, Index width, const uint8_t* next, Vec* out) {
+  static void keys(const uint8_t* from, Index count, Index width, const uint8_t* next, Vec* out) {
     const Index bytes = kv_row_bytes(width, kBits), steps = (width + 8 * kEach - 1) / (8 * kEach);
     Lookahead lookahead{next, (kLanes * bytes + steps - 1) / steps};
-    for (Index v = 0; v < kKeyBlock / kLanes; ++v) {
+    for (Index v = 0; v * kLanes < count; ++v) {
       const Across rows{from + v * kLanes * bytes, bytes};
       Vec scale{};
       for (size_t d = 0; d < size_t(width); d += 8 * kEach) {
@@ -113,7 +113,7 @@ void attend(const AttentionCall& call, Index kv_head, Index first, Index used) {
       for (Index k = 0; k < count; ++k) std::memcpy(gathered + k * bytes, cache + (list ? list[block + k] : block + k) * bytes, bytes);
       return gathered;
     };
-    CacheBlock<Code>::keys(rows_of(keys), width, keys + next * !list, vectors(panel));
+    CacheBlock<Code>::keys(rows_of(keys), count, width, keys + next * !list, vectors(panel));
     add_strips<Start::zero>(queries, stride, used, {panel, kKeyBlock}, width, round_up(count, kLanes), weights, kKeyBlock);
     for (Index n = 0; n < used; ++n) softmaxes[n].weigh(vectors(weights + n * kKeyBlock), block, vectors(answers + n * stride), stride / kLanes);
     CacheBlock<Code>::values(rows_of(values), count, width, values + next * !list, vectors(panel));

@@ -157,17 +157,19 @@ array add_scaled(const array& a, const array& b, float factor) {
   return call(a.shape(), {a, b}, [=, size = a.size(), k = active](const Buffers& b) { k->add_scaled(b.floats(0), b.floats(1), factor, size, b.out()); });
 }
 
-// Writes float32 rows [count, heads, width] into a KV cache itself, unless something else could see that.
-bool write_rows(const array& cache, int first, const array& rows) {
+// Whether an array may be written in place, since nothing else could see that.
+bool is_unshared(const array& a) { return a.is_available() && a.is_donatable() && a.flags().row_contiguous; }
+
+// Writes float32 rows [count, heads, width] into an unshared KV cache itself, so that they end where the last of `spans` does.
+void write_rows(const array& cache, const array& spans, const array& rows) {
   require_floats({&rows}, 3);
   const int bits = cache_bits(cache, rows.shape(2));
-  require(rows.shape(1) == cache.shape(0) && first >= 0 && first <= cache.shape(1) - rows.shape(0), "write_rows: the rows do not fit the cache");
-  make_ready(rows);
-  if (!cache.is_available() || !cache.is_donatable() || !cache.flags().row_contiguous) return false;
-  spoil_tape();
-  auto* to = reinterpret_cast<uint8_t*>(address_of(cache)) + first * kv_row_bytes(rows.shape(2), bits);
-  active->cache_rows(row_major(rows).data<float>(), rows.shape(0), rows.shape(1), rows.shape(2), bits, cache.shape(1), to);
-  return true;
+  require(rows.shape(1) == cache.shape(0) && rows.shape(0) <= cache.shape(1) && spans.dtype() == mx::int32 && spans.size() > 0 &&
+              cache.is_available() && cache.flags().row_contiguous, "write_rows: the rows do not fit the cache");
+  call_for({}, {rows, spans, cache}, [=, shape = rows.shape(), capacity = cache.shape(1), last = spans.size() - 1, k = active](const Buffers& b) {
+    const Index first = std::clamp(b.ints(1)[last], shape[0], capacity) - shape[0];
+    k->cache_rows(b.floats(0), shape[0], shape[1], shape[2], bits, capacity, b.bytes(2) + first * kv_row_bytes(shape[2], bits));
+  });
 }
 
 array narrow_rows(const array& x, int bits) {
@@ -226,6 +228,22 @@ array mix(std::vector<array> parts, const array& order, const array& weights) {
     for (int32_t position : clamped(b.ints(0), Index(rows) * count, 0, all.size() - 1)) terms.push_back(all[position]);
     k->mix(terms.data(), b.floats(1), rows, count, width, b.out());
   });
+}
+
+// `expert_mlp` for every choice of every row, and then `mix`.
+array mixture(const array& x, const array& chosen, const array& weights, const Bank& bank, const std::string& gate, int activation_bits) {
+  require_floats({&x, &weights}, 2);
+  require(chosen.dtype() == mx::int32 && chosen.shape() == weights.shape() && chosen.shape(0) == x.shape(0) &&
+              x.shape(1) == bank.list->experts[0].gate.cols, "mixture: each row needs int32 experts that match it, and their weights");
+  const int pairs = chosen.size(), top = chosen.shape(1), width = x.shape(1);
+  return call_for({{x.shape()}, {{pairs, width}}}, {x, chosen, weights},
+                  [=, list = bank.list, kind = activation_named(gate), planes = planes_for(activation_bits), k = active](const Buffers& b) {
+    std::vector<int32_t> rows(pairs);
+    std::vector<const float*> terms(pairs);
+    for (Index pair = 0; pair < pairs; ++pair) rows[pair] = pair / top, terms[pair] = b.out(1) + pair * width;
+    k->expert_mlp(b.floats(0), list->experts, rows.data(), clamped(b.ints(1), pairs, 0, list->experts.size() - 1).data(), pairs, kind, planes, b.out(1));
+    k->mix(terms.data(), b.floats(2), pairs / top, top, width, b.out());
+  })[0];
 }
 
 array streamed_mixture(const array& x, const array& chosen, const array& weights, Loader& loader, const Places& places,
@@ -337,6 +355,18 @@ std::vector<array> gated_delta(const array& q, const array& key, const array& v,
   });
 }
 
+// `mx.eval` on the calling thread, as far as operands.h can do that, for arrays in any nest of lists and tuples.
+void finish(nb::handle nest) {
+  if (nb::isinstance<array>(nest)) {
+    const array found = nb::cast<array>(nest);
+    if (found.is_available()) return;
+    nb::gil_scoped_release unlocked;
+    make_ready(found);
+  } else if (!nest.is_none()) {
+    for (nb::handle item : nest) finish(item);
+  }
+}
+
 // Zeroed bytes in huge pages. MLX's own buffers start with their size, and so does this one.
 array huge_zeros(int size) {
   require(size > 0, "huge_zeros: the size must be positive");
@@ -370,9 +400,9 @@ NB_MODULE(cpu, m) {
   nb::class_<Fused>(m, "Fused")
       .def("replay", [](const Fused& self, const std::vector<array>& inputs) { return self.replay(inputs, active); })
       .def_prop_ro("whole", &Fused::whole);
-  m.def("record", [](const nb::callable& work, const std::vector<array>& inputs) {
+  m.def("record", [](const nb::callable& work, const std::vector<array>& inputs, const std::vector<array>& caches) {
     std::vector<array> outputs;
-    Fused fused(work, inputs, active, outputs);
+    Fused fused(work, inputs, caches, active, outputs);
     return std::tuple(std::move(fused), std::move(outputs));
   });
   m.def("is_recording", [] { return Tape::recording != nullptr; });
@@ -384,6 +414,9 @@ NB_MODULE(cpu, m) {
   m.def("linear", linear);
   m.def("linears", linears);
   m.def("add_scaled", add_scaled);
+  m.def("finish", finish);
+  m.def("mixture", mixture);
+  m.def("is_unshared", is_unshared);
   m.def("write_rows", write_rows);
   m.def("narrow_rows", narrow_rows);
   m.def("matrix_rows", matrix_rows);

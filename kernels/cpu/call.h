@@ -15,7 +15,7 @@ struct Buffers {
   size_t inputs;
   const float* floats(size_t i) const { return reinterpret_cast<float*>(addresses[i]); }
   const int32_t* ints(size_t i) const { return reinterpret_cast<int32_t*>(addresses[i]); }
-  const uint8_t* bytes(size_t i) const { return reinterpret_cast<uint8_t*>(addresses[i]); }
+  uint8_t* bytes(size_t i) const { return reinterpret_cast<uint8_t*>(addresses[i]); }
   template <class T = float>
   T* out(size_t i = 0) const { return reinterpret_cast<T*>(addresses[inputs + i]); }
 };

@@ -6,9 +6,6 @@
 
 constexpr Index kStep = 2 * kLanes;
 
-// How a matrix wants its inputs: split as above, split and then rotated (see `rotate`), or as they are.
-enum class Order { split, rotated, plain };
-inline Order order_of(const Matrix& w) { return w.format == Format::trellis ? Order::rotated : is_quantized(w.format) ? Order::plain : Order::split; }
 
 INLINE Vec from_e4m3(Bits byte) {
   const Bits size = byte & 0x7F, sign = (byte & 0x80) << 24;

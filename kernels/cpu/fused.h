@@ -12,7 +12,9 @@ namespace firewing {
 class Fused {
  public:
   // `work` returns a list of arrays. It gets copies of the inputs, since two of those might share their memory.
-  Fused(const nanobind::callable& work, const std::vector<mx::array>& inputs, const Kernels* kernels, std::vector<mx::array>& outputs)
+  // It may also read and write the `caches`, which are not copied.
+  Fused(const nanobind::callable& work, const std::vector<mx::array>& inputs, const std::vector<mx::array>& caches,
+        const Kernels* kernels, std::vector<mx::array>& outputs)
       : kernels_(kernels) {
     std::vector<mx::array> copies;
     for (const mx::array& input : inputs) {
@@ -21,6 +23,7 @@ class Fused {
       copy_values(input, copies.emplace_back(fresh({input.shape(), input.dtype()})));
       tape_.add_region(copies.back(), true), inputs_.push_back({input.shape(), input.dtype()});
     }
+    for (const mx::array& cache : caches) tape_.add_region(cache, true), inputs_.push_back({cache.shape(), cache.dtype()});
     struct Recording {
       ~Recording() { Tape::recording = nullptr; }
     } recording;
@@ -36,7 +39,7 @@ class Fused {
     tape_.finish();
   }
 
-  // The results, or nothing if the tape does not hold the whole function, or is of other shapes or kernels.
+  // For the inputs and then the caches: the results, or nothing if the tape does not hold the whole function, or is of other shapes or kernels.
   std::optional<std::vector<mx::array>> replay(const std::vector<mx::array>& given, const Kernels* kernels) const {
     if (tape_.spoiled || Tape::recording || kernels != kernels_ || given.size() != inputs_.size()) return {};
     nanobind::gil_scoped_release unlocked;

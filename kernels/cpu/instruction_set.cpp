@@ -40,6 +40,7 @@ namespace {
 #include "dots.h"
 #endif
 #include "matmul.h"
+#include "experts.h"
 #include "attention.h"
 #include "recurrent.h"
 #include "combine.h"

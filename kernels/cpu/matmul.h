@@ -1,4 +1,4 @@
-// Matrix products and the fused expert MLP.
+// Matrix products, shared out among the threads.
 //
 // Where the weights are floats, every output is one vector accumulator that takes the steps of its row in order,
 // even half then odd half, and is summed across lanes at the end. A tile only decides how many such accumulators run side by side.
@@ -6,6 +6,8 @@
 constexpr Index kBatchRows = 384;            // inputs split at a time, which bounds the scratch memory
 constexpr Index kBlockBytes = 400 << 10;     // inputs that one task keeps in the second-level cache
 constexpr Index kTaskWeights = 64 << 10;     // weights in one task
+constexpr Index kLeastWeights = 16 << 10;    // and the fewest that are worth a thread
+constexpr int kFewThreads = 4;               // which do better with long tasks
 
 // Calls use(reader, first, count, lookahead) for rows [begin, end) of w, `tile` rows at a time.
 template <class Use>
@@ -38,7 +40,7 @@ INLINE void prepare_row(const Matrix& w, int planes, float* out, const auto& val
   const Index cols = w.cols;
   const Order order = order_of(w);
   auto* rounded = reinterpret_cast<Rounded*>(out);
-  if (order == Order::plain && planes) return round_row(cols, planes, rounded, value);
+  if (planes && (order == Order::plain || order == Order::paired)) return round_row(cols, planes, order == Order::paired, rounded, value);
   for (Index col = 0; col < cols; col += kStep) {
     const Vec a = value(col), b = col + kLanes < cols ? value(col + kLanes) : Vec{};
     store(out + col, order == Order::split ? evens(a, b) : a);
@@ -49,7 +51,7 @@ INLINE void prepare_row(const Matrix& w, int planes, float* out, const auto& val
   }
   if (order != Order::rotated) return;
   rotate(out, cols);
-  if (planes) round_row(cols, planes, rounded, [&](Index col) { return load(out + col); });
+  if (planes) round_row(cols, planes, false, rounded, [&](Index col) { return load(out + col); });
 }
 
 template <Index kWeights, Index kInputs, class Rows>
@@ -118,15 +120,18 @@ inline void multiply_floats(const Product& product, Index begin, Index end) {
 
 inline void multiply_all(const std::vector<Product>& products) {
   struct Task { Product product; Index begin, end; };
-  std::vector<Task> tasks;
+  thread_local std::vector<Task> kept;
+  std::vector<Task>& tasks = kept;
+  tasks.clear();
   for (const Product& whole : products) {
     const Matrix& w = *whole.w;
     const bool quantized = is_quantized(w.format), few = whole.count <= kStreamInputs;
     const Index read = quantized && whole.planes ? whole.planes * w.cols / kGroup * sizeof(Rounded) : (kRoundsInputs ? 2 : 4) * w.cols;
     const Index blocks = (whole.count * read + kBlockBytes - 1) / kBlockBytes;
     const Index block = round_up((whole.count + blocks - 1) / blocks, quantized ? kPanelInputs : kTileInputs);
-    const Index size = kTaskWeights << (few && thread_count() <= 4);  // longer streams, if few share them
-    const Index pieces = (w.rows * w.cols + size - 1) / size;
+    const Index size = kTaskWeights << (few && thread_count() <= kFewThreads);
+    const Index shared = products.size() == 1 ? std::min<Index>(thread_count(), w.rows * w.cols / kLeastWeights) : 0;  // as a router is
+    const Index pieces = std::max(shared, (w.rows * w.cols + size - 1) / size);
     const Index span = round_up((w.rows + pieces - 1) / pieces, quantized ? kPanelRows : few ? kStreamRows : kTileWeights);
     for (Index input = 0; input < whole.count; input += block) {
       const Product part{&w, whole.input(input), std::min(block, whole.count - input), whole.targets ? whole.out : whole.result(input),
@@ -146,8 +151,8 @@ inline void multiply_all(const std::vector<Product>& products) {
 class Products {
  public:
   void add(const Matrix& w, std::span<const int32_t> rows, float* out) {
-    const auto same = [&](int32_t row, const Wanted& it) { return row == it.row && order_of(w) == order_of(*it.w); };
-    const bool shared = !firsts_.empty() && std::equal(rows.begin(), rows.end(), wanted_.begin() + firsts_.back(), wanted_.end(), same);
+    const bool shared = !firsts_.empty() && order_of(w) == order_of(*products_.back().w) &&
+                        std::equal(rows.begin(), rows.end(), wanted_.begin() + firsts_.back(), wanted_.end(), [](int32_t row, Wanted it) { return row == it.row; });
     firsts_.push_back(shared ? firsts_.back() : wanted_.size());
     for (size_t i = 0; !shared && i < rows.size(); ++i) wanted_.push_back({&w, rows[i]});
     products_.push_back({&w, nullptr, Index(rows.size()), out});
@@ -195,73 +200,4 @@ inline void matrix_rows(const Matrix& w, const int32_t* ids, Index count, float*
       for (Index col = 0; col < w.cols; ++col) out[i * w.cols + col] = split[col / kStep * kStep + col % 2 * kLanes + col % kStep / 2];
     });
   });
-}
-
-// The results of a matrix for one input. If `interleaved`, they are the odd or else the even ones of twice as many.
-struct Results {
-  const float* data;
-  Index size;
-  const Matrix* bias;
-  bool interleaved = false, odd = false;
-
-  // Those from `col` on, with their bias, and zeros past the end.
-  INLINE Vec at(Index col) const {
-    const auto some = [&](Index i) { return load_some(data + i, (size << interleaved) - i); };
-    const Vec values = !interleaved ? some(col) : odd ? odds(some(2 * col), some(2 * col + kLanes)) : evens(some(2 * col), some(2 * col + kLanes));
-    if (!bias->data) return values;
-    const auto added = [&](Index i) { return i < bias->cols ? load_plain(bias->data, bias->format, i) : Vec{}; };
-    const Vec total = values + (bias->cols == size ? added(col) : evens(added(2 * col), added(2 * col + kLanes)));
-    return Ints(lane_numbers()) < int32_t(size - col) ? total : Vec{};
-  }
-};
-
-// Gate and up as one matrix, if their rows alternate. Taken one by one, each would fetch half of the other for nothing.
-inline std::optional<Matrix> woven(const Matrix& gate, const Matrix& up) {
-  const bool alternate = gate.format == Format::mxfp4_interleaved && up.format == gate.format &&
-                         up.data == gate.data + gate.cols / 2 && up.scales == gate.scales + gate.cols / kGroup;
-  return alternate ? std::optional(Matrix{Format::mxfp4, 2 * gate.rows, gate.cols, gate.data, gate.scales}) : std::nullopt;
-}
-
-// Pair p is input row rows[p] through expert chosen[p]. Pairs are grouped by expert, so its weights are read once.
-inline void expert_mlp(const float* x, const std::vector<Expert>& experts, const int32_t* rows, const int32_t* chosen,
-                       Index pairs, Activation gate, int planes, float* out) {
-  const Index width = experts[0].gate.cols, hidden = experts[0].gate.rows;
-  std::vector<int32_t> order(pairs);
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return chosen[a] < chosen[b]; });
-  for (Index first = 0; first < pairs; first += kBatchRows) {
-    const Index count = std::min(kBatchRows, pairs - first);
-    const int32_t* batch = order.data() + first;
-    const auto expert_of = [&](Index i) -> const Expert& { return experts[chosen[batch[i]]]; };
-    std::vector<int32_t> sources(count);
-    for (Index i = 0; i < count; ++i) sources[i] = rows[batch[i]];
-    float *results = scratch(Scratch::hidden, 2 * count * hidden), *gated = scratch(Scratch::gated, count * split_stride(hidden));
-    Products widening;
-    std::vector<Product> narrowing;
-    std::vector<std::pair<Results, Results>> halves;
-    std::forward_list<Matrix> joined;
-    for (Index begin = 0, end = 0; begin < count; begin = end) {
-      while (end < count && chosen[batch[end]] == chosen[batch[begin]]) ++end;
-      const Expert& expert = expert_of(begin);
-      const Index some = end - begin;
-      const auto both = woven(expert.gate, expert.up);
-      float *gates = results + 2 * begin * hidden, *ups = both ? gates : gates + some * hidden;
-      widening.add(both ? joined.emplace_front(*both) : expert.gate, std::span(sources).subspan(begin, some), gates);
-      if (!both) widening.add(expert.up, std::span(sources).subspan(begin, some), ups);
-      narrowing.push_back({&expert.down, gated + begin * split_stride(hidden), some, out, planes, batch + begin});
-      for (Index i = 0, apart = both ? 2 * hidden : hidden; i < some; ++i)
-        halves.push_back({{gates + i * apart, hidden, &expert.gate_bias, bool(both)}, {ups + i * apart, hidden, &expert.up_bias, bool(both), true}});
-    }
-    widening.multiply(x, planes);
-    parallel_rows(count, hidden, [&](Index i) {
-      prepare_row(expert_of(i).down, planes, gated + i * split_stride(hidden),
-                  [&](Index col) { return activated(halves[i].first.at(col), gate, halves[i].second.at(col)); });
-    });
-    multiply_all(narrowing);
-    for (Index i = 0; i < count; ++i) {
-      float* row = out + batch[i] * width;
-      const Results down{row, width, &expert_of(i).down_bias};
-      for (Index col = 0; down.bias->data && col < width; col += kLanes) store_some(row + col, down.at(col), width - col);
-    }
-  }
 }

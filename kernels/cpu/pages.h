@@ -7,10 +7,18 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <mutex>
 #include <new>
 
 namespace firewing {
+
+// For the whole huge pages inside memory that is about to be filled. One fault then does the work of 512.
+inline void prefer_huge_pages(std::byte* start, size_t bytes) {
+  constexpr uintptr_t kHuge = 2 << 20;
+  const uintptr_t first = (uintptr_t(start) + kHuge - 1) / kHuge * kHuge, end = (uintptr_t(start) + bytes) / kHuge * kHuge;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+}
 
 // Zeroed pages, to be given back with munmap. Blocks lie end to end, so that small ones share a huge page.
 inline std::byte* take_pages(size_t bytes) {

@@ -13,6 +13,8 @@ namespace {
 // Past this much idleness the model is waiting for the disk, and the core is better left to the readers.
 constexpr auto kSpinTime = std::chrono::microseconds(150);
 
+thread_local bool in_a_job = false;
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -21,9 +23,9 @@ void relax() {
 #endif
 }
 
-// Tasks are claimed one at a time, so the caller never waits for a worker that has not woken up yet.
-// Each thread takes them from a stretch of its own while that lasts: neighbouring tasks read neighbouring memory,
-// and what one has prefetched is of use to the next.
+// A worker joins a job while it is open, so the caller never waits for one that has not woken up yet.
+// Each thread takes tasks from a stretch of its own while that lasts: neighbouring tasks read neighbouring memory,
+// what one has prefetched is of use to the next, and no cache line passes between the cores.
 class Pool {
  public:
   void resize(int count) {
@@ -45,14 +47,14 @@ class Pool {
     task_ = task, context_ = context;
     const Index threads = stretches_.size();
     for (Index i = 0; i < threads; ++i) stretches_[i].next = count * i / threads, stretches_[i].end = count * (i + 1) / threads;
-    unfinished_ = count;
-    unclaimed_ = count;
+    job_ += kNextJob + kOpen;
     if (sleepers_ > 0) {
       { std::lock_guard lock(sleep_); }
       wake_.notify_all();
     }
     drain(0);
-    for (int spins = 0; unfinished_ > 0; ++spins) spins < 2000 ? relax() : std::this_thread::yield();
+    job_ -= kOpen;
+    for (int spins = 0; job_ % kNextJob; ++spins) spins < 2000 ? relax() : std::this_thread::yield();
   }
 
  private:
@@ -61,31 +63,33 @@ class Pool {
     Index end;
   };
 
-  // For a thread that holds a claim, so some stretch has a task left.
-  Index take(size_t thread) {
-    for (;; thread = (thread + 1) % stretches_.size())
-      if (const Index task = stretches_[thread].next++; task < stretches_[thread].end) return task;
-  }
+  // `job_` holds the job's number, how many workers are in it, and whether more may join.
+  static constexpr uint64_t kOpen = 1, kWorker = 2, kNextJob = 1 << 16;
 
   void drain(size_t thread) {
-    for (Index left = unclaimed_; left > 0;) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      task_(context_, take(thread));  // a claim keeps run() from returning, so all of these are still current
-      --unfinished_;
-      left = unclaimed_;
+    in_a_job = true;
+    for (size_t turn = 0; turn < stretches_.size(); ++turn) {
+      Stretch& stretch = stretches_[(thread + turn) % stretches_.size()];
+      for (Index task; stretch.next < stretch.end && (task = stretch.next++) < stretch.end;) task_(context_, task);
     }
+    in_a_job = false;
   }
 
   void work(size_t thread) {
-    while (!stopping_) {
-      drain(thread);
+    for (uint64_t done = 0; !stopping_;) {
+      uint64_t job;
+      const auto is_new = [&] { return job = job_, job & kOpen && job / kNextJob != done; };
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-      while (unclaimed_ == 0 && std::chrono::steady_clock::now() < deadline) relax();
-      if (unclaimed_ > 0) continue;
-      std::unique_lock lock(sleep_);
-      ++sleepers_;
-      wake_.wait(lock, [this] { return unclaimed_ > 0 || stopping_; });
-      --sleepers_;
+      for (int spins = 1; !is_new() && (spins % 16 || std::chrono::steady_clock::now() < deadline); ++spins) relax();
+      if (!is_new()) {
+        std::unique_lock lock(sleep_);
+        ++sleepers_;
+        wake_.wait(lock, [&] { return is_new() || stopping_; });
+        --sleepers_;
+      } else if (job_.compare_exchange_weak(job, job + kWorker)) {  // which keeps run() from returning
+        drain(thread);
+        done = job / kNextJob, job_ -= kWorker;
+      }
     }
   }
 
@@ -97,8 +101,7 @@ class Pool {
   void (*task_)(const void*, Index) = nullptr;
   const void* context_ = nullptr;
   std::vector<Stretch> stretches_ = std::vector<Stretch>(1);
-  alignas(64) std::atomic<Index> unclaimed_{0};
-  alignas(64) std::atomic<Index> unfinished_{0};
+  alignas(64) std::atomic<uint64_t> job_{0};
 };
 
 std::atomic<int> threads_wanted{1};
@@ -116,8 +119,8 @@ void set_thread_count(int count) { pool().resize(count), threads_wanted = count;
 int thread_count() { return threads_wanted; }
 
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
-  if (count == 1) task(context, 0);
-  if (count > 1) pool().run(count, task, context);
+  if (count > 1 && !in_a_job) return pool().run(count, task, context);
+  for (Index i = 0; i < count; ++i) task(context, i);
 }
 
 float* scratch(Scratch purpose, Index floats) {

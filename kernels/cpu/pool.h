@@ -11,6 +11,7 @@ void set_thread_count(int count);
 int thread_count();
 
 // Calls task(context, i) once for each i below count, on any thread, and returns when all have finished.
+// Inside a task, the same thread does them all.
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context);
 
 // Memory of the calling thread, 64-byte aligned and kept between calls. Each purpose has its own.

@@ -13,7 +13,7 @@ struct Unpacked {
 
 // The planes of a product's inputs, one after the other.
 struct Planes {
-  const Product& product;
+  Product product;
   int each = product.planes;
   Index count = product.count * each;
   const Rounded* at(Index i, Index col) const { return reinterpret_cast<const Rounded*>(product.input(i >> (each - 1))) + col / kGroup * each + (i & (each - 1)); }
@@ -54,18 +54,20 @@ INLINE void prefetch_factors(const Rows& rows, Index col) {
   UNROLL for (Index line = 0; line < 8 * kLanes; line += 64) prefetch(w.scales + at + line), prefetch((w.biases ? w.biases : w.scales) + at + line);
 }
 
+// The next tile starts at `ahead`. It is asked for two rows to a stream, since memory serves several streams faster than one.
 template <class Unpacker, Index kInputs>
-void multiply_directly(const Rows& rows, const Planes& planes, Lookahead lookahead, Vec* out) {
+void multiply_directly(const Rows& rows, const Planes& planes, const uint8_t* ahead, Vec* out) {
   Vec totals[kInputs][1] = {};
   const Rounded* x[kInputs];
   UNROLL for (Index i = 0; i < kInputs; ++i) x[i] = planes.at(i, 0);
-  const Index cols = rows.w.cols, each = kInputs == 1 ? 1 : planes.each;
+  const Index cols = rows.w.cols, each = kInputs == 1 ? 1 : planes.each, pair = 2 * row_bytes(rows.w), step = (pair * kGroup + cols - 1) / cols;
   for (Index col = 0, at = 0; col < cols; col += kSpan) {
     prefetch_factors(rows, col);
     Unpacker::unpack(rows, col, std::min(kSpan, cols - col) / kGroup, LAMBDA(Factors factors, const auto& codes) {
-      lookahead.step();
+      UNROLL for (Index stream = 0; stream < kLanes / 2; ++stream) prefetch(ahead + stream * pair);
+      if (Unpacker::kCoding.top > 127 && step > 64) UNROLL for (Index stream = 0; stream < kLanes / 2; ++stream) prefetch(ahead + stream * pair + 64);
       add_group<Unpacker::kCoding>(totals, x, at, LAMBDA(Index) { return factors; }, LAMBDA(Index, int j) { return codes(j); });
-      at += each;
+      at += each, ahead += step;
     });
   }
   UNROLL for (Index i = 0; i < kInputs; ++i) out[i] = totals[i][0];
@@ -111,25 +113,31 @@ void dequantize_span(const Rows& rows, Index col, Index groups, Vec* out) {
   constexpr Coding kCoding = Unpacker::kCoding;
   Unpacked span[kSpan / kGroup];
   unpack_span<Unpacker>(rows, col, groups, span);
-  for (const auto& [codes, factors] : std::span(span, groups))
+  for (Index group = 0; group < groups; ++group, out += kGroup)
     ROLLED for (int j = 0; j < kQuads; ++j) {
+      const auto& [codes, factors] = span[group];
       const Vec scale = kCoding.second == Coding::scale && 2 * j >= kQuads ? factors.second : factors.scale;
       UNROLL for (int k = 0; k < 4; ++k) {
         const Vec code = to_float(byte_of(codes[j], k) - kCoding.zero);
-        *out++ = kCoding.second == Coding::bias ? fma(code, scale, factors.second) : code * scale;
+        out[kCoding.paired ? j / 2 * 8 + 2 * k + j % 2 : 4 * j + k] = kCoding.second == Coding::bias ? fma(code, scale, factors.second) : code * scale;
       }
     }
 }
 
+// How a matrix wants its inputs: split as in formats.h, as they are, paired once they are rounded, or rotated.
+enum class Order { split, plain, paired, rotated };
+
 struct FormatKernels {
-  void (*directly[2])(const Rows&, const Planes&, Lookahead, Vec*);
+  Order order;
+  void (*directly[2])(const Rows&, const Planes&, const uint8_t*, Vec*);
   void (*unpack)(const Rows&, Index, Index, Unpacked*);
   void (*multiply)(const Panel&, Index, Index, const Planes&, Index, Lookahead&, Totals*);
   void (*dequantize)(const Rows&, Index, Index, Vec*);
 };
 
 template <class It>
-constexpr FormatKernels kKernelsOf{{multiply_directly<It, 1>, multiply_directly<It, 2>}, unpack_span<It>, multiply_panel<It::kCoding>, dequantize_span<It>};
+constexpr FormatKernels kKernelsOf{std::is_same_v<It, Trellis> ? Order::rotated : It::kCoding.paired ? Order::paired : Order::plain,
+                                   {multiply_directly<It, 1>, multiply_directly<It, 2>}, unpack_span<It>, multiply_panel<It::kCoding>, dequantize_span<It>};
 
 inline const FormatKernels& kernels_of(const Matrix& w) {
   using enum Format;
@@ -152,14 +160,16 @@ inline const FormatKernels& kernels_of(const Matrix& w) {
   }
 }
 
+inline Order order_of(const Matrix& w) { return is_quantized(w.format) ? kernels_of(w).order : Order::split; }
+
 // Rows [begin, end) of a product. Those after the last whole tile go one at a time. `then` is the memory that is wanted next.
-inline void multiply_quantized(const Product& product, Index begin, Index end, const uint8_t* then) {
+inline void multiply_quantized(const Product product, Index begin, Index end, const uint8_t* then) {
   const Matrix& w = *product.w;
   const FormatKernels& kernels = kernels_of(w);
   const Planes planes{product};
   const bool direct = product.planes && planes.count <= 2;
   const Index bytes = row_bytes(w), tiles = direct ? 1 : kPanelTiles, sums = std::max(planes.count, product.count);
-  const Index steps = w.cols / kGroup * (direct ? 1 : product.planes ? (planes.count + kPanelInputs - 1) / kPanelInputs : 1);
+  const Index steps = w.cols / kGroup * std::max<Index>(1, (planes.count + kPanelInputs - 1) / kPanelInputs);
   const Index step_bytes = (tiles * kLanes * bytes + steps - 1) / steps;
   Vec* totals = reinterpret_cast<Vec*>(scratch(Scratch::scales, sums * kPanelRows));
   const auto tile_from = [&](Index first) { return Rows{w, first, first + kLanes <= end}; };
@@ -169,7 +179,7 @@ inline void multiply_quantized(const Product& product, Index begin, Index end, c
     begin = after(pair[1]);
     Lookahead lookahead{begin < end ? w.data + begin * bytes : then, step_bytes};
     if (direct) {
-      kernels.directly[planes.count - 1](one, planes, lookahead, totals);
+      kernels.directly[planes.count - 1](one, planes, lookahead.next, totals);
     } else if (std::fill_n(totals, sums * kPanelTiles, Vec{}); product.planes) {
       Panel panel;
       for (Index col = 0; col < w.cols; col += kPanelCols) {
@@ -189,11 +199,12 @@ inline void multiply_quantized(const Product& product, Index begin, Index end, c
                                                 reinterpret_cast<float*>(totals), kPanelRows);
       }
     }
-    for (Index input = 0, each = std::max(1, product.planes); input < product.count; ++input)
-      for (Index t = 0; t < tiles; ++t) {
-        const Vec* own = totals + input * each * tiles + t;
-        store_some(product.result(input) + pair[t].first, each == 2 ? own[0] + own[tiles] : own[0], pair[t].step ? kLanes : 1);
-      }
+    for (Index t = 0; t < tiles; ++t) {
+      const Vec* own = totals + t;
+      const Index first = pair[t].first, count = pair[t].step ? kLanes : 1;
+      for (Index input = 0, apart = w.rows; input < product.count; ++input, own += product.planes == 2 ? 2 * tiles : tiles)
+        store_some(product.out + product.target(input) * apart + first, product.planes == 2 ? own[0] + own[tiles] : own[0], count);
+    }
   }
 }
 

@@ -142,7 +142,14 @@ INLINE Bits add_byte_sums(Bits sums, Bits bytes, uint8_t factor) {
 }
 
 // The 32 bits from bit `start` of low on, which go on in high.
-INLINE Bits funnel(Bits low, Bits high, uint32_t start) { return low >> (Bits{} + start) | high << 1 << (Bits{} + (31 - start)); }
+INLINE Bits funnel(Bits low, Bits high, uint32_t start) {
+#if defined(X86)  // a count that is read from memory takes no vector operation to spread
+  static constexpr auto kCounts = []<int... i>(std::integer_sequence<int, i...>) { return std::array{i...}; }(std::make_integer_sequence<int, 33>());
+  return Bits(X86(srlv_epi32, Whole(low), X86(set1_epi32, kCounts[start])) | X86(sllv_epi32, Whole(high), X86(set1_epi32, kCounts[32 - start])));
+#else
+  return low >> start | high << 1 << (31 - start);
+#endif
+}
 
 // kLanes rows that lie `stride` bytes apart. Lane i of what is read is from row i.
 struct Across {

@@ -19,7 +19,8 @@ struct Product {
   int planes;  // of bytes, to which a quantized matrix's inputs are rounded; 0 for floats
   const int32_t* targets = nullptr;
   const float* input(Index i) const { return inputs + i * split_stride(w->cols); }
-  float* result(Index i) const { return out + (targets ? targets[i] : i) * w->rows; }
+  Index target(Index i) const { return targets ? targets[i] : i; }
+  float* result(Index i) const { return out + target(i) * w->rows; }
 };
 
 // Sums each of a tile's accumulators across its lanes.

@@ -10,6 +10,7 @@
 
 #include "kernels.h"
 #include "mlx/mlx.h"
+#include "pages.h"
 
 namespace firewing {
 
@@ -78,6 +79,7 @@ inline void spoil_tape() {
 
 inline void allocate(mx::array& a) {
   a.set_data(mx::allocator::malloc(a.nbytes()));
+  prefer_huge_pages(address_of(a), a.nbytes());
   if (Tape::recording) Tape::recording->add_region(a, false);
 }
 

@@ -11,6 +11,7 @@ constexpr uint32_t kEachByte = 0x01010101;
 struct Coding {
   int top, zero;  // the largest code, and the one that stands for nothing
   enum Second { nothing, bias, scale } second = nothing;  // the second factor: a bias, or the scale of the last 16 weights
+  bool paired = false;  // of each 8 weights the even ones come first, as the low nibbles of a word do
 };
 
 struct Factors {
@@ -30,19 +31,15 @@ INLINE Vec signed_byte(Bits words, int byte) { return to_float(Ints(words << (24
 INLINE Bits moved(Bits words, int from, int to) { return from < to ? words << (to - from) : words >> (from - to); }
 INLINE Bits select(uint32_t mask, Bits a, Bits b) { return (a & mask) | (b & ~mask); }
 
-// Codes 4j to 4j + 3 of a little-endian bit stream.
+// codes(j) of a little-endian bit stream. Those of four bits are paired.
 template <int kBits>
 INLINE Bits spread(const auto& words, int j) {
-  const int word = 4 * kBits * j / 32, bit = 4 * kBits * j % 32;
   if constexpr (kBits == 8) return words[j];
-  Bits pairs;
-  if constexpr (kBits == 4) {
-    pairs = shuffle_bytes(words[word], (lane_numbers() % 4 * 4 + bit / 8) * 0x10001 + 0x80018000);
-  } else {
-    const Bits four = words[word] >> bit | (bit + 4 * kBits > 32 ? words[word + 1] << (32 - bit) : Bits{});
-    pairs = select(0xFFFF, four, four << (16 - 2 * kBits));
-  }
-  return (kBits == 4 ? pairs | pairs << 4 : select(0x00FF00FF, pairs, pairs << (8 - kBits))) & ((1 << kBits) - 1) * kEachByte;
+  if constexpr (kBits == 4) return nibbles(words[j / 2], j % 2);
+  const int word = 4 * kBits * j / 32, bit = 4 * kBits * j % 32;
+  const Bits four = words[word] >> bit | (bit + 4 * kBits > 32 ? words[word + 1] << (32 - bit) : Bits{});
+  const Bits pairs = select(0xFFFF, four, four << (16 - 2 * kBits));
+  return select(0x00FF00FF, pairs, pairs << (8 - kBits)) & ((1 << kBits) - 1) * kEachByte;
 }
 
 // Sixteen levels that are not evenly spaced, and the zero point that makes them codes.
@@ -123,7 +120,7 @@ struct Q_K {
     const Vec scale = from_f16(head[0]), bias = -from_f16(head[0] >> 16);
     const auto multiple = LAMBDA(bool of_bias, int group) {
       const Bits early = head[1 + of_bias], late = select(15 * kEachByte, head[3] >> 4 * of_bias, early >> 2);
-      return to_float((group < 4 ? early : late) >> group % 4 * 8 & 63);
+      return to_float(shuffle_bytes((group < 4 ? early : late) & 63 * kEachByte, lane_numbers() % 4 * 4 + group % 4 + 0x80808000));
     };
     UNROLL for (int pair = 0; pair < 4; ++pair) {
       const auto q = block.words<8>((kBits == 5 ? 48 : 16) + 32 * pair);
@@ -167,7 +164,7 @@ struct IQ4_XS {
 
 // MXFP4 in safetensors, where the exponents are a part of their own.
 struct Mxfp4 {
-  static constexpr Coding kCoding = GgufMxfp4::kCoding;
+  static constexpr Coding kCoding{31, kTwiceE2m1.zero, Coding::nothing, true};
   static INLINE void unpack(const Rows& rows, Index col, Index groups, const auto& use) {
     const Across codes = rows.of(rows.w.data, row_bytes(rows.w), col / 2);
     const auto exponents = rows.of(rows.w.scales, row_bytes(rows.w) / 16, col / kGroup).words<4>(0);
@@ -192,7 +189,7 @@ inline void affine_factors(const Rows& rows, const uint8_t* part, Index col, int
 
 template <int kBits>
 struct Affine {
-  static constexpr Coding kCoding{kBits <= 4 ? 15 : kBits <= 6 ? 63 : 255, 0, Coding::bias};
+  static constexpr Coding kCoding{kBits <= 4 ? 15 : kBits <= 6 ? 63 : 255, 0, Coding::bias, kBits == 4};
   static INLINE void unpack(const Rows& rows, Index col, Index groups, const auto& use) {
     const int shift = std::countr_zero(unsigned(rows.w.group));
     Vec scales[8], biases[8];

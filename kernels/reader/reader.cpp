@@ -18,6 +18,9 @@
 namespace firewing {
 namespace {
 
+// The caller reads this much itself, such as a token's embedding. Waking a thread and being woken would take longer.
+constexpr int64_t kOwnRead = 64 << 10;
+
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 // A reader wakes only to hand the disk its next piece, and must not queue behind a kernel for that.
@@ -193,6 +196,13 @@ void Reader::wait(const std::function<bool()>& enough, const Pause& pause) {
 }
 
 void Reader::read(std::span<const Run> runs, uint8_t* memory, const Pause& pause) {
+  if (runs.size() == 1 && runs[0].size <= kOwnRead && !runs[0].sealed && !runs[0].moved) {
+    const double start = now();
+    const Failure failure = fetch(runs[0], memory + runs[0].place, 0, room(runs[0]));
+    seconds_waited = seconds_waited + (now() - start);
+    if (failure.cause) throw failure;
+    return;
+  }
   Transfer it;
   start(it, runs, memory, true);
   try {

@@ -83,7 +83,7 @@ class GptOssMoE(nn.Module):
 class GptOssLayer(UsualLayer):
     def __init__(self, c: GptOssConfig, window: int) -> None:
         super().__init__(c)
-        self.self_attn, self.mlp = SinkAttention(c, window), GptOssMoE(c)
+        self.self_attn, self.mlp, self.plain = SinkAttention(c, window), GptOssMoE(c), not window
 
     def router_logits(self, x: mx.array) -> mx.array:
         return self.mlp.router(x)

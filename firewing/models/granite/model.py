@@ -80,6 +80,8 @@ class GraniteMoE(nn.Module):
 
 
 class GraniteLayer(Layer):
+    plain = True
+
     def __init__(self, c: GraniteConfig) -> None:
         super().__init__()
         self.config = c

@@ -77,6 +77,8 @@ class Qwen3MoE(nn.Module):
 
 
 class Qwen3Layer(UsualLayer):
+    plain = True
+
     def __init__(self, c: Qwen3Config) -> None:
         super().__init__(c)
         self.self_attn, self.mlp = Qwen3Attention(c), Qwen3MoE(c)
