@@ -72,9 +72,7 @@ def check(
 
     budget = budget_of(memory)
     with progress_bar() as progress:
-        samples = check_stages(
-            unloaded := UnloadedModel(model, progress, precision="float32"), budget, layer or (), progress
-        )
+        samples = check_stages(unloaded := UnloadedModel(model, progress), budget, layer or (), progress)
     first, stages, name = first_difference(samples), stage_table(samples), describe_model(unloaded.folder)["name"]
     place = f", in layer {first['layer']}" if first and first["layer"] is not None else ""
     failure = f"The first rung that differs is: {first['rung']}{place}." if first else None

@@ -72,21 +72,19 @@ class _OnTape(NamedTuple):
         return self.buffer
 
 
-def _attended_from_a_tape(layer: Layer, stream: mx.array, rows: Rows, state: LayerState) -> list[mx.array] | None:
-    """The stream, the experts' input and the router's choice, if this is one row and the cache is ready for it."""
+def _attend_from_a_tape(layer: Layer, stream: mx.array, rows: Rows, state: LayerState) -> BeforeExperts:
+    """`layer.attend`, from a tape if this is one row and the cache can be written as it is."""
     kernels, keys, values = cpu_kernels(), state["keys"].buffer, state["values"].buffer
-    if not kernels or len(rows.ids) > 1 or keys.shape[1] < rows.capacity:
-        return None
-    if not (kernels.is_unshared(keys) and kernels.is_unshared(values)):
-        return None
+    fits = kernels and len(rows.ids) == 1 and keys.shape[1] >= rows.capacity
+    if not (fits and kernels.is_unshared(keys) and kernels.is_unshared(values)):
+        return layer.attend(stream, rows, state)
 
-    def work(stream: mx.array, cos: mx.array, sin: mx.array, spans: mx.array) -> tuple[mx.array, ...]:
+    def work(stream: mx.array, cos: mx.array, sin: mx.array, spans: mx.array) -> BeforeExperts:
         unknown: Any = None
         own = Rows(unknown, unknown, unknown, cos, sin, spans, unknown, unknown)
-        before = layer.attend(stream, own, {"keys": _OnTape(keys, spans), "values": _OnTape(values, spans)})
-        return before.stream, before.x, *layer.route(before.x)
+        return layer.attend(stream, own, {"keys": _OnTape(keys, spans), "values": _OnTape(values, spans)})
 
-    return run_over_caches(layer, work, [stream, rows.cos, rows.sin, rows.spans], [keys, values])
+    return BeforeExperts(*run_over_caches(layer, work, [stream, rows.cos, rows.sin, rows.spans], [keys, values]))
 
 # %% ../../nbs/models/decoder.ipynb #9d2c6fb6
 LAZY_ROWS = 8
@@ -100,11 +98,7 @@ def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks:
     """Take `streams`, one array for each block of rows, through a layer, in place. Returns the router's input."""
     eager, upcoming = len(blocks[0].ids) > LAZY_ROWS, None if following is None else following.chosen
     if not eager and len(blocks) == 1:
-        if layer.plain and (found := _attended_from_a_tape(layer, streams[0], blocks[0], state)):
-            before = BeforeExperts(*found[:2])
-            streams[0] = layer.finish(before, layer.experts(before.x, found[2], found[3], upcoming))
-            return before.x
-        before = layer.attend(streams[0], blocks[0], state)
+        before = (_attend_from_a_tape if layer.plain else type(layer).attend)(layer, streams[0], blocks[0], state)
         streams[0] = layer.second_half(before, upcoming)
         return before.x
     for i, rows in enumerate(blocks):

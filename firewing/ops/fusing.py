@@ -56,8 +56,9 @@ def fused(method: Method) -> Method:
 def run_over_caches(owner: Any, work: Callable[..., Any], arrays: list[mx.array], caches: list[mx.array]) -> Any:
     """Like `fused` on the CPU, for `work` that also writes to `caches` in place. Growth records it again."""
     kernels, tapes = cpu_kernels(), owner.__dict__.setdefault("tapes", {})
-    if not (known := tapes.get("caches")) or (results := known.replay(arrays + caches)) is None:
-        tapes["caches"], _, results = _record(kernels, work, arrays, caches)
+    if not (known := tapes.get("caches")) or (results := known[0].replay(arrays + caches)) is None:
+        tape, kind, results = _record(kernels, work, arrays, caches)
+        tapes["caches"] = tape, kind
     return results
 
 

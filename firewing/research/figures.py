@@ -6,20 +6,28 @@ __all__ = ['SMALL', 'FAMILY_FACTS', 'BLOCKS', 'BLOCK', 'with_figures', 'write_fi
 # %% ../../nbs/research/figures.ipynb #93f742f6
 import re
 from collections.abc import Callable
+from functools import partial
 
 from ..base.files import atomic_file, read_text
 from ..base.settings import project_root
 from ..base.sizes import format_size
 from .drafts.experiments import speedups
 from .evidence.charts import grouped, table
-from .evidence.records import EvidenceError, published
+from .evidence.records import Evidence, EvidenceError, published, recorded
 from .gates.fidelity import figures
 from .gates.floor import floor_line, noise_floor
 from .quantization.frontier import measured_frontier
 from .quantization.scores import published_scores, score_row
 from .quantization.target_bounds import SHARES, TargetOnM1
-from .timing.peer import same_file_figures
-from .timing.rows import beyond_memory_row, bound_rows, figure, peer_rows, size_rows, speed_rows
+from firewing.research.timing.rows import (
+    beyond_memory_rows,
+    bound_rows,
+    figure,
+    own_format_rows,
+    same_file_rows,
+    size_rows,
+    speed_rows,
+)
 
 # %% ../../nbs/research/figures.ipynb #6ed6d1a9
 def _speeds() -> str:
@@ -34,14 +42,24 @@ def _speeds() -> str:
     return table([columns | row for row in rows.values()], record.caption).data
 
 
-def _peer() -> str:
+def _ours(experiment: str) -> list[Evidence]:
+    return [record for record in recorded(experiment) if record.is_published]
+
+
+def _same_file(q4_k_m: bool) -> str:
+    records = [it for it in _ours("same file") if ("Q4_K_M" in it.model["name"]) == q4_k_m]
+    caption = records[0].caption.replace(f"{records[0].model['name']}, ", "")
+    return table([row for record in records for row in same_file_rows(record)], caption).data
+
+
+def _beyond_memory() -> str:
+    (record,) = _ours("beyond memory")
+    return table(beyond_memory_rows(record), f"With {record.settings['free']} free. {record.caption}").data
+
+
+def _own_formats() -> str:
     record = published("resident-speed")
-    rows = [
-        {"Work": row["work"], "Firewing": f"`{row['Firewing']}`", "llama.cpp": row["llama.cpp"]}
-        | {"Our speed over theirs": f"{row['ratio']:.2f}", "Faster": row["faster"]}
-        for row in peer_rows(record)
-    ]
-    return table(rows, record.caption).data
+    return table(own_format_rows(record), record.caption).data
 
 
 def _compact() -> str:
@@ -79,21 +97,21 @@ def _models() -> str:
 
 # %% ../../nbs/research/figures.ipynb #9a4d229e
 def _others() -> str:
-    drafts, beyond = published("draft speed"), published("beyond memory", "wide-twin")
+    drafts = published("draft speed")
     score = published(f"score ({published('fidelity of lossless').settings['reference']['sha256'][:12]})")
     exact = figures(score.samples)
     rows = []
     for runs in grouped(speedups(drafts.samples), "task", "memory"):
         gain = f"{figure(run['speedup'] for run in runs):.2f} times plain decoding"
         rows.append((f"[Drafts](nbs/20_speculative.ipynb): {runs[0]['task']}, {runs[0]['memory']}", gain, drafts))
-    for model, about in ((None, "Granite"), ("wide-twin", "its wide twin"), ("twin-4", "the target's twin")):
+    for model, about in (
+        (None, "Granite"),
+        ("wide-twin", "its wide twin"),
+        ("qwen3-shaped-Q4_K_M.gguf", "Qwen3's shapes"),
+    ):
         for row in bound_rows(limits := published("limits", model)):
             share = f"{row['share of the bound']:.2f} of what the {row['bound set by']} allows"
             rows.append((f"[Decode](nbs/research/timing/limits.ipynb): {about}, {row['case']}", share, limits))
-    gain = f"{beyond_memory_row(beyond)['ratio']:.1f} times llama.cpp's speed"
-    rows.append(
-        (f"[The wide twin with {beyond.settings['free']} free](nbs/findings/beyond_memory.ipynb)", gain, beyond)
-    )
     agreement = f"{exact['top1']:.1%} top-1 agreement over {exact['tokens']:,} tokens"
     rows.append(("[Against transformers in float32](nbs/research/gates/verdicts.ipynb)", agreement, score))
     return table([{"Work": work, "Result": result, "Commit": str(it.commit)[:7]} for work, result, it in rows]).data
@@ -112,10 +130,12 @@ def _target() -> str:
 
 BLOCKS: dict[str, Callable[[], str]] = {
     "models": _models,
-    "same file": same_file_figures,
+    "same file": partial(_same_file, True),
+    "other files": partial(_same_file, False),
+    "beyond memory": _beyond_memory,
     "speeds": _speeds,
     "compact": _compact,
-    "llama.cpp": _peer,
+    "own formats": _own_formats,
     "others": _others,
     "target": _target,
     "pack sizes": _pack_sizes,

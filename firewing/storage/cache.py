@@ -19,6 +19,7 @@ from ..ops.pacing import finish
 from ..ops.weights import Bank, Expert
 from .loaders import explained, make_loader
 from .policy import FadingCounts, Keeper, NewPolicy, best, layer_shares, passing_slots
+from .prefetch import PrefetchTrust
 from .reader import Reader, Slot
 from .records import ExpertStore
 
@@ -111,6 +112,7 @@ class ExpertCache(SlotPool):
     def __init__(self, store: ExpertStore, reader: Reader) -> None:
         super().__init__(store, reader)
         self.counts, self.reads_ahead, self.watchers = Counts(), True, list[Watcher]()
+        self.trust = PrefetchTrust(store.top)
         self.usual_inputs: dict[int, mx.array] = {}  # of each layer's router, for the look-ahead
 
     @contextmanager
@@ -139,13 +141,14 @@ class ExpertCache(SlotPool):
             self._finish_queued()  # no wait in a model: these indices were computed from it
         if len(self._slots) < self.capacity:
             self._grow(min(indices.size, self.store.experts) + passing_slots(self.store.top) + self.spare)
+        self.trust.score(layer, indices)
         scores = self.keepers[layer].score(indices, self.held[layer], share := self.shares[layer])
         self.counts.hits += (hits := self.loader.begin(layer, indices, scores, share))
         self.counts.misses += self.loader.remaining - hits
 
     def expect(self, layer: int, guesses: np.ndarray) -> None:
         """Read ahead for a layer. Each row of `guesses` has its likeliest expert first."""
-        self.loader.expect(layer, np.ascontiguousarray(guesses.T))
+        self.loader.expect(layer, self.trust.followed(layer, guesses, self.held[layer]))
 
     def mixture(self, x: mx.array, indices: mx.array, weights: mx.array, *how: Any) -> mx.array:
         """The weighted sum of each row's experts. It needs the CPU kernels and `places`. See `expert_mlp`."""

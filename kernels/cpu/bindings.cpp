@@ -355,14 +355,16 @@ std::vector<array> gated_delta(const array& q, const array& key, const array& v,
   });
 }
 
-// `mx.eval` on the calling thread, as far as operands.h can do that, for arrays in any nest of lists and tuples.
+// `mx.eval` on the calling thread, as far as operands.h can do that, for arrays in any nest of lists, tuples and dicts.
 void finish(nb::handle nest) {
   if (nb::isinstance<array>(nest)) {
     const array found = nb::cast<array>(nest);
     if (found.is_available()) return;
     nb::gil_scoped_release unlocked;
     make_ready(found);
-  } else if (!nest.is_none()) {
+  } else if (nb::isinstance<nb::dict>(nest)) {
+    finish(nb::borrow<nb::dict>(nest).values());
+  } else if (nb::isinstance<nb::list>(nest) || nb::isinstance<nb::tuple>(nest)) {
     for (nb::handle item : nest) finish(item);
   }
 }

@@ -32,7 +32,9 @@ inline void expert_batch(const float* x, const std::vector<Expert>& experts, con
   const auto expert_of = [&](Index i) -> const Expert& { return experts[chosen[batch[i]]]; };
   std::vector<int32_t> sources(count);
   for (Index i = 0; i < count; ++i) sources[i] = rows[batch[i]];
-  float *results = scratch(Scratch::hidden, 2 * count * hidden), *gated = scratch(Scratch::gated, count * split_stride(hidden));
+  // A pair's gates and ups, and later its answer. Results that went straight to `out` would each wait for memory.
+  const Index apart = round_up(std::max(2 * hidden, width), 32) + 16;
+  float *results = scratch(Scratch::hidden, count * apart), *gated = scratch(Scratch::gated, count * split_stride(hidden));
   Products widening;
   std::vector<Product> narrowing;
   std::vector<std::pair<Results, Results>> halves;
@@ -42,11 +44,11 @@ inline void expert_batch(const float* x, const std::vector<Expert>& experts, con
     const Expert& expert = expert_of(begin);
     const Index some = end - begin;
     const auto both = woven(expert.gate, expert.up);
-    float *gates = results + 2 * begin * hidden, *ups = both ? gates : gates + some * hidden;
-    widening.add(both ? joined.emplace_front(*both) : expert.gate, std::span(sources).subspan(begin, some), gates);
-    if (!both) widening.add(expert.up, std::span(sources).subspan(begin, some), ups);
-    narrowing.push_back({&expert.down, gated + begin * split_stride(hidden), some, out, planes, batch + begin});
-    for (Index i = 0, apart = both ? 2 * hidden : hidden; i < some; ++i)
+    float *gates = results + begin * apart, *ups = both ? gates : gates + hidden;
+    widening.add(both ? joined.emplace_front(*both) : expert.gate, std::span(sources).subspan(begin, some), gates, apart);
+    if (!both) widening.add(expert.up, std::span(sources).subspan(begin, some), ups, apart);
+    narrowing.push_back({&expert.down, gated + begin * split_stride(hidden), some, gates, planes, apart});
+    for (Index i = 0; i < some; ++i)
       halves.push_back({{gates + i * apart, hidden, &expert.gate_bias, bool(both)}, {ups + i * apart, hidden, &expert.up_bias, bool(both), true}});
   }
   widening.multiply(x, planes);
@@ -55,11 +57,10 @@ inline void expert_batch(const float* x, const std::vector<Expert>& experts, con
                 [&](Index col) { return activated(halves[i].first.at(col), gate, halves[i].second.at(col)); });
   });
   multiply_all(narrowing);
-  for (Index i = 0; i < count; ++i) {
-    float* row = out + batch[i] * width;
-    const Results down{row, width, &expert_of(i).down_bias};
-    for (Index col = 0; down.bias->data && col < width; col += kLanes) store_some(row + col, down.at(col), width - col);
-  }
+  parallel_rows(count, width, [&](Index i) {
+    const Results down{results + i * apart, width, &expert_of(i).down_bias};
+    for (Index col = 0; col < width; col += kLanes) store_some(out + batch[i] * width + col, down.at(col), width - col);
+  });
 }
 
 // Pair p is input row rows[p] through expert chosen[p]. The threads share each batch's products. But if there is much work

@@ -134,8 +134,7 @@ inline void multiply_all(const std::vector<Product>& products) {
     const Index pieces = std::max(shared, (w.rows * w.cols + size - 1) / size);
     const Index span = round_up((w.rows + pieces - 1) / pieces, quantized ? kPanelRows : few ? kStreamRows : kTileWeights);
     for (Index input = 0; input < whole.count; input += block) {
-      const Product part{&w, whole.input(input), std::min(block, whole.count - input), whole.targets ? whole.out : whole.result(input),
-                         whole.planes, whole.targets ? whole.targets + input : nullptr};
+      const Product part{&w, whole.input(input), std::min(block, whole.count - input), whole.result(input), whole.planes, whole.apart};
       for (Index row = 0; row < w.rows; row += span) tasks.push_back({part, row, std::min(w.rows, row + span)});
     }
   }
@@ -150,12 +149,12 @@ inline void multiply_all(const std::vector<Product>& products) {
 // Products of rows of one x. Neighbours that want the same rows in the same order share their prepared inputs.
 class Products {
  public:
-  void add(const Matrix& w, std::span<const int32_t> rows, float* out) {
+  void add(const Matrix& w, std::span<const int32_t> rows, float* out, Index apart) {
     const bool shared = !firsts_.empty() && order_of(w) == order_of(*products_.back().w) &&
                         std::equal(rows.begin(), rows.end(), wanted_.begin() + firsts_.back(), wanted_.end(), [](int32_t row, Wanted it) { return row == it.row; });
     firsts_.push_back(shared ? firsts_.back() : wanted_.size());
     for (size_t i = 0; !shared && i < rows.size(); ++i) wanted_.push_back({&w, rows[i]});
-    products_.push_back({&w, nullptr, Index(rows.size()), out});
+    products_.push_back({&w, nullptr, Index(rows.size()), out, 0, apart});
   }
 
   void multiply(const float* x, int planes) {
@@ -182,7 +181,7 @@ inline void linears(const float* x, Index rows, const Matrix* const* matrices, I
     std::vector<int32_t> batch(std::min(kBatchRows, rows - first));
     std::iota(batch.begin(), batch.end(), first);
     Products products;
-    for (Index i = 0; i < count; ++i) products.add(*matrices[i], batch, outs[i] + first * matrices[i]->rows);
+    for (Index i = 0; i < count; ++i) products.add(*matrices[i], batch, outs[i] + first * matrices[i]->rows, matrices[i]->rows);
     products.multiply(x, planes);
   }
 }

@@ -202,8 +202,8 @@ inline void multiply_quantized(const Product product, Index begin, Index end, co
     for (Index t = 0; t < tiles; ++t) {
       const Vec* own = totals + t;
       const Index first = pair[t].first, count = pair[t].step ? kLanes : 1;
-      for (Index input = 0, apart = w.rows; input < product.count; ++input, own += product.planes == 2 ? 2 * tiles : tiles)
-        store_some(product.out + product.target(input) * apart + first, product.planes == 2 ? own[0] + own[tiles] : own[0], count);
+      for (Index input = 0; input < product.count; ++input, own += product.planes == 2 ? 2 * tiles : tiles)
+        store_some(product.result(input) + first, product.planes == 2 ? own[0] + own[tiles] : own[0], count);
     }
   }
 }

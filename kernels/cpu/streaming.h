@@ -10,17 +10,16 @@ constexpr Index kAhead = 3072;  // bytes between a quarter's prefetches and its 
 // One cache line is added so that neighbouring rows do not fall into the same cache sets.
 inline Index split_stride(Index cols) { return round_up(cols, kStep) * (2 + kRoundsInputs) / 2 + 16; }
 
-// Prepared inputs [count] times one matrix. Input i's result goes to out + (targets ? targets[i] : i) * w->rows.
+// Prepared inputs [count] times one matrix. Their results lie `apart` floats from each other.
 struct Product {
   const Matrix* w;
   const float* inputs;
   Index count;
   float* out;
   int planes;  // of bytes, to which a quantized matrix's inputs are rounded; 0 for floats
-  const int32_t* targets = nullptr;
+  Index apart = w->rows;
   const float* input(Index i) const { return inputs + i * split_stride(w->cols); }
-  Index target(Index i) const { return targets ? targets[i] : i; }
-  float* result(Index i) const { return out + target(i) * w->rows; }
+  float* result(Index i) const { return out + i * apart; }
 };
 
 // Sums each of a tile's accumulators across its lanes.

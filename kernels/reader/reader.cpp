@@ -196,7 +196,7 @@ void Reader::wait(const std::function<bool()>& enough, const Pause& pause) {
 }
 
 void Reader::read(std::span<const Run> runs, uint8_t* memory, const Pause& pause) {
-  if (runs.size() == 1 && runs[0].size <= kOwnRead && !runs[0].sealed && !runs[0].moved) {
+  if (runs.size() == 1 && runs[0].size <= kOwnRead && !runs[0].sealed && !runs[0].moved && !closed_) {
     const double start = now();
     const Failure failure = fetch(runs[0], memory + runs[0].place, 0, room(runs[0]));
     seconds_waited = seconds_waited + (now() - start);

@@ -119,7 +119,8 @@ class Reader {
   std::deque<Transfer*> demands_, guesses_, checks_;
   std::vector<Event> events_;
   int flying_ = 0, checking_ = 0, waiters_ = 0;
-  bool closed_ = false, noting_ = false;
+  std::atomic<bool> closed_{false};
+  bool noting_ = false;
 };
 
 }  // namespace firewing

@@ -116,6 +116,27 @@ def test_steps_drafts_and_budgets_change_no_bit(name, kv_bits):
                 assert len(snapshot) == first
 
 
+@pytest.mark.parametrize("name", ["granite-small", "gguf/qwen3-00001-of-00003.gguf", "gpt-oss-small", "qwen35-small"])
+def test_decoding_from_tapes_across_growth_and_snapshots_changes_no_bit(name):
+    with firewing.load(FIXTURES / name) as model:
+        whole, engine = model.logits(IDS[:262]), runtime_of(model).engine
+
+        def step(state, token):
+            return np.array(engine.network.logits(engine.step([token], state).streams))[0]
+
+        with runtime_of(model).settled():
+            list(engine.read_prompt(IDS[:250], state := engine.network.new_state()))
+            for position in range(250, 262):
+                if position % 4 == 0:  # a copy goes another way, and the first must not see that
+                    other = state.snapshot()
+                    found, _ = step(state, IDS[position]), step(other, 7)
+                else:
+                    found = step(state, IDS[position])
+                assert np.array_equal(found, whole[position])
+            tapes = [layer.tapes["caches"][0] for layer in engine.network.layers if layer.plain]
+        assert tapes and all(tape.whole for tape in tapes)
+
+
 @narrow
 def test_a_narrow_cache_spills_with_the_same_bits_and_fewer_bytes(monkeypatch, kv_bits):
     whole, sizes = logits(FIXTURES / "qwen-small", IDS, kv_bits=kv_bits), {}

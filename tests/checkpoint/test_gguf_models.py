@@ -120,7 +120,7 @@ def test_an_older_file_has_no_merged_tensors_no_head_and_no_list_of_layers(tmp_p
     }
     keys = {f"qwen4exp.{key}": value for key, value in (keys | {"attention.compress_ratios": [0, 4]}).items()}
     golden = np.load(GGUF / "qwen.npz")
-    with firewing.load(rewritten("qwen.gguf", tmp_path / "old.gguf", keys, changes)) as model:
+    with firewing.load(rewritten("qwen.gguf", tmp_path / "old.gguf", keys, changes), precision="float32") as model:
         assert np.abs(model.logits(golden["ids"].tolist()) - golden["logits"]).max() < 1e-3
         with pytest.raises(RequestError, match="no MTP head"):
             model.generate("Hi", draft="mtp")

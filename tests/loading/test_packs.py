@@ -284,5 +284,5 @@ def test_two_jobs_do_not_share_a_folder(tmp_path):
 
 @pytest.mark.parametrize("name", ["v1-zstd", "v1-q4", "v1-compact"])
 def test_packs_of_every_version_still_open(name):
-    found, expected = firewing.load(FIXTURES / "packs" / name).logits(list(range(8))), FIXTURES / f"packs/{name}.npy"
-    assert np.median(np.abs(found - np.load(expected))) < 1e-4
+    found = firewing.load(FIXTURES / "packs" / name, precision="float32").logits(list(range(8)))
+    assert np.median(np.abs(found - np.load(FIXTURES / f"packs/{name}.npy"))) < 1e-4

@@ -37,7 +37,7 @@ def save(folder, tensors, name="qwen-small", **config):
 
 
 def run(folder, **options):
-    with firewing.load(folder, **options) as model:
+    with firewing.load(folder, precision="float32", **options) as model:
         return model.logits(IDS), model.mode
 
 

@@ -27,7 +27,7 @@ GREEDY = dict(temperature=0, max_tokens=24, ignore_eos=True)
 
 def logits_of(folder, ids, prompt):
     """The first `prompt` rows come from one pass, and the others from decoding."""
-    with firewing.load(folder) as model:
+    with firewing.load(folder, precision="float32") as model:
         engine = firewing.api.model.runtime_of(model).engine
         state, steps = engine.network.new_state(), [ids[:prompt], *([it] for it in ids[prompt:])]
         return np.concatenate([engine.network.logits(engine.step(list(step), state).streams) for step in steps])

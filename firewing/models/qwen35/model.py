@@ -30,7 +30,7 @@ class Qwen35Layer(UsualLayer):
             self.self_attn = GatedAttention(c)
         else:
             self.linear_attn = DeltaNet(c)
-        self.mlp = QwenMoE(c)
+        self.mlp, self.plain = QwenMoE(c), attends
 
     @property
     def mixer(self) -> GatedAttention | DeltaNet:

@@ -22,6 +22,7 @@ from ...base.host import Progress, available_memory, footprint, no_progress, ret
 from ...base.sizes import format_size
 from ...checkpoint.gguf import refuse_gguf
 from ...loading.blueprint import Blueprint
+from ...loading.precision import Precision
 from ...models.parts import needs
 from .oracle import INDEXER_BLOCKS, WINDOW, Oracle, Weights
 from .stages import STAGES, TEXTS, Probe
@@ -133,6 +134,7 @@ def check_stages(
     if not all(0 <= index < count for index in layers):
         raise RequestError(f"This model's layers are numbered from 0 to {count - 1}.")
     layers = sorted(set(layers)) or sampled_layers(blueprint)
+    blueprint.precision = Precision()  # transformers rounds nothing
     _import_oracle()
     return_freed_memory()
     needed, budget = footprint() + memory_needed(blueprint, layers), budget or footprint() + available_memory()
