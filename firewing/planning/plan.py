@@ -127,7 +127,8 @@ def _token_speed(
     blueprint: Blueprint, store: ExpertStore, rates: MachineRates, memory: dict[str, Any], rows: int, bound: bool
 ) -> dict[str, Any]:
     routing, context = routing_of(blueprint.catalog.config), memory["context"]
-    load, hit_rate = load_of(blueprint, store, context), routing.hit_rate(store, memory["cache_slots"])
+    bits = 32 if bound else blueprint.precision.in_use()["activation_bits"]
+    load, hit_rate = load_of(blueprint, store, context, bits), routing.hit_rate(store, memory["cache_slots"])
     prompt = prefill_seconds(load, rates, store, context, rows, streams=hit_rate < 1)
     token = likely = decode_seconds(load, rates, hit_rate, routing.recall, store.layers)
     filled = min(memory["cache_slots"] * store.slot_bytes, prompt[0] * rates.disk)

@@ -60,6 +60,6 @@ def test_other_shapes_and_other_kernels_run_as_written():
 def test_every_tape_of_a_model_holds_its_whole_method(name):
     with firewing.load(FIXTURES / name) as model:
         model.generate([1, 2, 3], max_tokens=3, ignore_eos=True, draft="none")
-        modules = runtime_of(model).engine.network.modules()
+        modules, layers = (network := runtime_of(model).engine.network).modules(), network.layers
         tapes = [tape for module in modules for tape, _ in vars(module).get("tapes", {}).values()]
-    assert len(tapes) >= 9 and all(tape.whole for tape in tapes)
+    assert len(tapes) >= 2 * len(layers) and all(tape.whole for tape in tapes)
