@@ -112,7 +112,7 @@ class RowTable:
         return self._unscaled(ids) if self.scale == 1 else self._unscaled(ids) * self.scale
 
     def _unscaled(self, ids: np.ndarray) -> mx.array:
-        distinct, places = np.unique(ids, return_inverse=True) if len(ids) > 1 else (ids, np.zeros(1))
+        distinct, places = np.unique(ids, return_inverse=True) if len(ids) > 1 else (ids, np.zeros(1, int))
         if distinct[0] < 0 or distinct[-1] >= self.starts[-1]:
             raise CheckpointError(f"The checkpoint addresses rows outside its table in {self.pieces[0].parts[0].file}.")
         alike: dict[Encoding, list[int]] = {}  # a release may give its pieces different bit widths
