@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from conftest import FIXTURES
+from conftest import DISTINCT_FORMS, FIXTURES
 
 import firewing
 from firewing.api.model import runtime_of
@@ -12,7 +12,7 @@ from firewing.loading.blueprint import build_network, read_blueprint
 from firewing.loading.engine import Engine
 from firewing.loading.packer import pack
 from firewing.models.families import FAMILIES
-from firewing.ops.backend import cpu_kernels, forms, using
+from firewing.ops.backend import cpu_kernels, using
 from firewing.planning.plan import make_plan
 from firewing.planning.rates import machine_profile
 from firewing.storage.policy import LEAST_SLOTS
@@ -38,7 +38,7 @@ def over(diffusion):
 every, token_by_token, diffusing = over({False, True}), over({False}), over({True})
 
 
-@pytest.fixture(params=forms())
+@pytest.fixture(params=DISTINCT_FORMS)
 def form(request):
     with using(request.param):
         yield request.param
@@ -144,12 +144,12 @@ def test_it_can_be_planned(folder):
 def test_the_default_model(granite, form):
     """The slower forms take fewer positions, which causality makes a fair part of the same comparison."""
     golden = np.load(FIXTURES / "granite-logits.npz")
-    count = len(golden["ids"]) if form == forms()[0] else 3 if form == "mlx" else 12
+    count = len(golden["ids"]) if form == DISTINCT_FORMS[0] else 3 if form == "mlx" else 12
     with firewing.load(granite) as model:
         logits = model.logits(golden["ids"][:count])
         assert np.abs(logits[:, ::97] - golden["logits"][:count]).max() < TOLERANCE
         assert np.array_equal(logits.argmax(1), golden["best"][:count])
-        if form == forms()[0] != "mlx":
+        if form == DISTINCT_FORMS[0] != "mlx":
             state = runtime_of(model).engine.network.new_state()
             for token, expected in zip(golden["ids"][:6].tolist(), logits, strict=False):
                 assert_same(logits_after(runtime_of(model).engine, state, [token]), expected)

@@ -11,7 +11,7 @@ import sys
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import ROOT
+from conftest import DISTINCT_FORMS, ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,8 +27,8 @@ from firewing.ops.recurrent import causal_conv, gated_delta
 from firewing.ops.rowwise import activate, rms_norm
 from firewing.ops.weights import Bank, Expert, matrix_of
 
-every_form = pytest.mark.parametrize("form", forms())
-tuned_forms = pytest.mark.parametrize("form", [form for form in forms() if form not in ("metal", "mlx")])
+every_form = pytest.mark.parametrize("form", DISTINCT_FORMS)
+tuned_forms = pytest.mark.parametrize("form", [form for form in DISTINCT_FORMS if form not in ("metal", "mlx")])
 seeds, sizes = st.integers(0, 2**32), st.integers(1, 70)
 
 

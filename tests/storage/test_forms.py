@@ -6,6 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
+from conftest import DISTINCT_FORMS
 from hypothesis import given
 from hypothesis import strategies as st
 from matrices import assert_close, made_up, some_variants, whole
@@ -33,7 +34,7 @@ NAMES = [name for name in FORMS if name != "bytes"]
 IN_BLOCKS = [*weights.MXFP4_STEPS, *BLOCK_TYPES]  # these share all but their decoders, and so share the costly tests
 every_form = pytest.mark.parametrize("name", NAMES)
 other_forms = pytest.mark.parametrize("name", [name for name in NAMES if name not in IN_BLOCKS])
-every_kernel_set = pytest.mark.parametrize("kernels", [name for name in forms() if name != "metal"])
+every_kernel_set = pytest.mark.parametrize("kernels", [name for name in DISTINCT_FORMS if name != "metal"])
 seeds, counts, sizes = st.integers(0, 2**32), st.integers(1, 20), st.integers(1, 300) | st.just(256)
 
 
