@@ -42,7 +42,7 @@ class Memory:
     def drop(self, count: int) -> None:
         """Forget the last `count` tentative rows, and make the others final."""
 
-# %% ../../nbs/models/state.ipynb #b3df77d5
+# %% ../../nbs/models/state.ipynb #9bd6ccf3
 GROWTH = 256
 
 
@@ -71,12 +71,14 @@ class Buffered(Memory):
 
     def write(self, first: int, new: mx.array, capacity: int) -> mx.array:
         """Store new [rows, heads, width], in float32 or as they are stored, from `first` on. Returns the buffer."""
+        kernels = cpu_kernels()
         if (missing := capacity - self.buffer.shape[1]) > 0:
-            self.buffer = mx.pad(self.buffer, [(0, 0), (0, missing), (0, 0)])
+            padding = [(0, 0), (0, missing), (0, 0)]
+            self.buffer = kernels.grown(self.buffer, capacity) if kernels else mx.pad(self.buffer, padding)
             mx.eval(self.buffer)
         if not 0 <= first <= self.buffer.shape[1] - len(new) and len(new):
             raise ValueError(f"{len(new)} rows from position {first} on do not fit in {self.buffer.shape[1]}.")
-        if len(new) and new.dtype == mx.float32 and (kernels := cpu_kernels()) and kernels.is_unshared(self.buffer):
+        if len(new) and new.dtype == mx.float32 and kernels and kernels.is_unshared(self.buffer):
             kernels.write_rows(self.buffer, mx.array([first + len(new)]), new)
         elif len(new):
             self.buffer[:, first : first + len(new)] = self.stored(new).swapaxes(0, 1)

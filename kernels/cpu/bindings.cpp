@@ -172,6 +172,18 @@ void write_rows(const array& cache, const array& spans, const array& rows) {
   });
 }
 
+// A KV cache with room for `capacity` rows. MLX's own padding copies value by value, on one thread.
+array grown(const array& cache, int capacity) {
+  require(cache.ndim() == 3 && capacity >= cache.shape(1), "grown: the cache must not shrink");
+  const size_t row = cache.shape(2) * cache.itemsize(), held = cache.shape(1) * row, room = capacity * row;
+  return call({cache.shape(0), capacity, cache.shape(2)}, {cache}, [=, heads = cache.shape(0)](const Buffers& b) {
+    parallel_for(heads, [&](Index head) {
+      uint8_t* to = b.out<uint8_t>() + head * room;
+      std::fill(std::copy_n(b.bytes(0) + head * held, held, to), to + room, 0);
+    });
+  }, cache.dtype());
+}
+
 array narrow_rows(const array& x, int bits) {
   require_floats({&x});
   require(bits == 8 || bits == 16, "narrow_rows: a narrow cache has 8 or 16 bits");
@@ -420,6 +432,7 @@ NB_MODULE(cpu, m) {
   m.def("mixture", mixture);
   m.def("is_unshared", is_unshared);
   m.def("write_rows", write_rows);
+  m.def("grown", grown);
   m.def("narrow_rows", narrow_rows);
   m.def("matrix_rows", matrix_rows);
   m.def("expert_mlp", expert_mlp);
