@@ -65,7 +65,7 @@ def _defaults(catalog: Catalog, prompter: Prompter) -> Options:
         raise CheckpointError(f"{catalog.folder} recommends a setting that is impossible: {cause}") from cause
     return replace(defaults, stop_ids=defaults.stop_ids | prompter.stop_ids)
 
-# %% ../../nbs/api/unloaded.ipynb #39db2da4
+# %% ../../nbs/api/unloaded.ipynb #a768ba78
 class UnloadedModel:
     """A checkpoint that has been found and checked, but not read."""
 
@@ -85,6 +85,7 @@ class UnloadedModel:
         self.exact = None if prompts_from is None else read_blueprint(locate_model(prompts_from, progress), norms)
         if self.exact:
             check_pair(self.blueprint, self.exact)
+            self.exact.set_precision(*asked)
         self.prompter = Prompter(self.folder, self.blueprint.network.vocab_size)
         self.turns = Turns(self.prompter)
         self.defaults = _defaults(self.blueprint.catalog, self.prompter)

@@ -91,7 +91,7 @@ def check(
     if failure:
         raise FirewingError(failure)
 
-# %% ../../nbs/cli/evidence.ipynb #4e773de9
+# %% ../../nbs/cli/evidence.ipynb #d936faf1
 Cases = list[dict[str, Any]]
 
 
@@ -101,7 +101,7 @@ def _answered(path: Path, cases: Cases, name: str, source: str) -> Cases:
     earlier = read_reference(path)
     asked = [{key: value for key, value in case.items() if key != "response"} for case in earlier.cases]
     if (earlier.model, earlier.source, asked) != (name, source, cases[: len(asked)]):
-        raise ScoreError(f"{path} is a recording of other requests, or from another model. Name a new file.")
+        raise ScoreError(f"{path} is a recording of other requests, another model or precision. Name a new file.")
     return earlier.cases
 
 
@@ -121,7 +121,7 @@ def _record(
             write_reference(path, name, source, done)
     return {"reference": str(path), "model": name, "source": source, "cases": len(done)}
 
-# %% ../../nbs/cli/evidence.ipynb #55168d22
+# %% ../../nbs/cli/evidence.ipynb #f319461a
 def _record_from(
     source: str, path: Path, cases: Cases, model: str | None, budget: int | None, max_tokens: int, **how: Any
 ) -> dict[str, Any]:
@@ -146,10 +146,12 @@ def _record_from(
             tokenizer, stop_ids = unloaded.prompter.tokenizer, unloaded.defaults.stop_ids
             answers = partial(ask_transformers, unloaded.folder, tokenizer=tokenizer, stop_ids=stop_ids)
             return _record(path, cases, name, source, answers, progress)
+        if min((widths := unloaded.blueprint.precision.in_use()).values()) < 32:
+            cases = [case | widths for case in cases]
         loaded = stack.enter_context(Model(unloaded, budget))
         return _record(path, cases, name, source, partial(map, partial(ask_firewing, loaded)), progress)
 
-# %% ../../nbs/cli/evidence.ipynb #c03f0c82
+# %% ../../nbs/cli/evidence.ipynb #7cf87f2f
 def _precision_options(precision: str, kv_bits: int | None) -> dict[str, Any]:
     """Those of the two that are not at their defaults."""
     asked = zip(("precision", "kv_bits"), checked_precision(precision, kv_bits), strict=True)
@@ -225,7 +227,8 @@ def score(
     whole = len(samples) == frozen.total  # a part, or another reference, never takes the place of a full scoring
     notes = ["in part"] * (not whole) + ["exact prompts"] * bool(prompts_from) + _in_words(how)
     experiment = f"score ({', '.join([frozen.sha256[:12], *notes])})"
-    evidence = new_evidence(experiment, "endpoint", "", unloaded.folder, samples, mode=mode, settings=details)
+    stored = details | ({"loading": how} if how else {})
+    evidence = new_evidence(experiment, "endpoint", "", unloaded.folder, samples, mode=mode, settings=stored)
     report = {"model": name, "mode": mode, **details, "overall": fidelity.figures(samples)}
     report["slices"] = fidelity.slice_figures(samples)
     report["gates"] = [asdict(each) for each in fidelity.fidelity_verdicts(samples)]
@@ -255,7 +258,7 @@ def _print_runs(report: dict[str, Any]) -> None:
     if report["evidence"]:
         write(f"\nSaved {report['evidence']}\n")
 
-# %% ../../nbs/cli/evidence.ipynb #4e6abf57
+# %% ../../nbs/cli/evidence.ipynb #a7c77342
 def bench(
     source: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="Hub id, folder or pack.")] = None,
     model: Annotated[str | None, typer.Option(help="The same, as an option. Default: Granite 3.1 1B-A400M.")] = None,
@@ -299,6 +302,7 @@ def bench(
     command = command_line("bench", _named(source or model), **asked | {"draft": draft}, max_footprint=max_footprint)
     details: dict[str, Any] = dict(mode=max(modes), start="mixed" if warm else "cold", failure=outcome.failure)
     details["settings"] = asked | {"policy": asdict(policy), "breach": outcome.breach}
+    details["settings"] |= {"loading": how} if how else {}
     record = new_evidence(f"bench ({shape})", "endpoint", "", folder, outcome.samples, **details)
     report = {"model": name, "mode": record.mode, "summary": summaries(outcome.samples), "samples": outcome.samples}
     report |= {"decay": decay(outcome.samples) if sustained else None, "failure": outcome.failure}
@@ -307,9 +311,10 @@ def bench(
     if outcome.failure:
         raise FirewingError(f"{outcome.failure} The run was stopped, and is kept as failed evidence.")
 
-# %% ../../nbs/cli/evidence.ipynb #cdfeedac
+# %% ../../nbs/cli/evidence.ipynb #730ca6f6
 def print_gates(report: dict[str, Any]) -> None:
     about = f"{report['model']}, {report['mode']} mode" if report["model"] else "Nothing has been measured"
+    about = ", ".join([about, *_in_words(report.get("loading", {}))])
     write(f"{about}.\n" + f"No gate can be decided: {report['objection']}.\n" * bool(report["objection"]))
     write("\n" + text_table(report["gates"]))
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['perplexity']
 
-# %% ../../nbs/cli/lab.ipynb #60f43ea0
+# %% ../../nbs/cli/lab.ipynb #9e210836
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -13,22 +13,27 @@ import typer
 from ..api.model import load
 from ..base.errors import RequestError
 from ..base.files import read_text
-from .terminal import Json, Memory, ModelName, print_result, progress_bar
+from .terminal import Json, KvBits, Memory, ModelName, PrecisionName, print_result, progress_bar
 from ..lab import inside
 
-# %% ../../nbs/cli/lab.ipynb #03f53d4d
+# %% ../../nbs/cli/lab.ipynb #a001215f
 def perplexity(
     file: Annotated[Path, typer.Argument(help="A UTF-8 text.")],
     model: ModelName = None,
     memory: Memory = None,
     context: Annotated[int | None, typer.Option(min=2, help=f"Tokens in a window. Default: {inside.CONTEXT}.")] = None,
     stride: Annotated[int | None, typer.Option(min=1, help="Tokens between windows. Default: context - 1.")] = None,
+    precision: PrecisionName = "auto",
+    kv_bits: KvBits = None,
     json: Json = False,
 ) -> None:
     """Measure how well a model predicts a text, without the chat template."""
     if not (text := read_text(file.expanduser(), RequestError)):
         raise RequestError(f"{file} is empty.")
-    with progress_bar() as progress, load(model, memory, progress=progress) as loaded:
+    with (
+        progress_bar() as progress,
+        load(model, memory, progress=progress, precision=precision, kv_bits=kv_bits) as loaded,
+    ):
         found = inside.perplexity(loaded, text=text, context=context, stride=stride)
     windows = f"windows of {found.context:,} tokens, {found.stride:,} apart"
     line = f"Perplexity {found.perplexity:,.3f} over {found.tokens:,} tokens | {windows} | {found.mode} mode"

@@ -74,7 +74,7 @@ def text_windows(count: int, context: int, stride: int) -> Iterator[tuple[int, i
         yield start, (end := min(start + context, count)), scored
         start, scored = start + stride, end
 
-# %% ../../nbs/lab/inside.ipynb #18dacb84
+# %% ../../nbs/lab/inside.ipynb #9940c5f2
 @dataclass(frozen=True)
 class Perplexity:
     perplexity: float
@@ -83,6 +83,8 @@ class Perplexity:
     context: int
     stride: int
     mode: str
+    activation_bits: int
+    kv_bits: int
 
     def __float__(self) -> float:
         return self.perplexity
@@ -93,7 +95,7 @@ def _nats(logits: np.ndarray, tokens: Sequence[int]) -> float:
     chosen = shifted[np.arange(len(tokens)), tokens].sum(dtype=np.float64)
     return float(np.log(np.exp(shifted, out=shifted).sum(axis=1, dtype=np.float64)).sum() - chosen)
 
-# %% ../../nbs/lab/inside.ipynb #a3858f23
+# %% ../../nbs/lab/inside.ipynb #32a38bab
 def perplexity(
     model: Model,
     file: str | PathLike[str] | None = None,
@@ -118,5 +120,5 @@ def perplexity(
         for logits in logit_rows(runtime, ids[start : end - 1], skip=token - 1 - start):
             nats += _nats(logits, ids[token : (token := token + len(logits))])
         runtime.progress("Reading the text", end, len(ids))
-    mean = nats / (len(ids) - 1)
-    return Perplexity(math.exp(mean), mean, len(ids) - 1, context, stride, model.mode)
+    mean, widths = nats / (len(ids) - 1), runtime.engine.blueprint.precision.in_use()
+    return Perplexity(math.exp(mean), mean, len(ids) - 1, context, stride, model.mode, **widths)

@@ -125,7 +125,7 @@ def about_other_models(but: object = None) -> str:
         "Call its close() first, as in model.close(), or delete every name that refers to it."
     )
 
-# %% ../../nbs/loading/engine.ipynb #05cda4fa
+# %% ../../nbs/loading/engine.ipynb #2604302a
 class CacheSizer:
     """Sizes the expert cache so that the process stays inside its budget."""
 
@@ -133,7 +133,7 @@ class CacheSizer:
         self.ledger, self.cache = ledger, ExpertCache(store, Reader())
         self.slot_limit = ledger.all_slots  # lowered by experiments that want a smaller cache than would fit
         self.kept: Kept | None = None
-        self.pressure, self.ceiling, self._reused = Pressure(), ledger.all_slots, 0
+        self.pressure, self.ceiling = Pressure(), ledger.all_slots
 
     def advice(self) -> str:
         """Sentences to end a refusal with."""
@@ -167,10 +167,8 @@ class CacheSizer:
         top = self.cache.store.top
         spare = 0 if cpu_kernels() else top if demand.rows <= QUEUED_ROWS else max(top, PROMPT_SLOTS - top)
         self.cache.resize(min(self.slot_limit, self.ceiling, max(LEAST_SLOTS, self.ledger.slots(demand))), spare)
-        if (reused := self.ledger.reused(demand)) != self._reused:
-            mx.set_cache_limit(self.ledger.buffer_cache + reused)
-            mx.clear_cache()
-            self._reused = reused
+        if mx.set_cache_limit(limit := self.ledger.buffer_cache + self.ledger.reused(demand)) != limit:
+            mx.clear_cache()  # the limit is the process's, so another model may have set the last one
 
     def set_aside(self, size: int, what: str) -> None:
         """Make room for `size` bytes beside all that the process holds now, or refuse."""

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PRECISIONS', 'UNQUANTIZED', 'Precision', 'checked_precision', 'precision_for', 'narrow_kv_cache']
 
-# %% ../../nbs/loading/precision.ipynb #1c8d6f93
+# %% ../../nbs/loading/precision.ipynb #91b37657
 from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Integral
@@ -13,11 +13,11 @@ from ..base.errors import RequestError, quoted
 from ..models.decoder import Decoder
 from ..models.sliding import Recent, window_room
 from ..models.state import kv_cache_of
-from ..ops.backend import cpu_kernels
+from ..ops.backend import ROUNDING, cpu_kernels, current_form
 from ..ops.kv_cache import KV_TYPES
 from ..ops.weights import PLAIN_TYPES
 
-# %% ../../nbs/loading/precision.ipynb #32a0077f
+# %% ../../nbs/loading/precision.ipynb #138bf1d2
 PRECISIONS, UNQUANTIZED = ("auto", "float32"), {*PLAIN_TYPES, "lossless"}
 
 
@@ -35,6 +35,8 @@ def checked_precision(precision: Any, kv_bits: Any) -> tuple[str, int | None]:
     """The two options, if they make sense. This needs no model."""
     if not isinstance(precision, str) or (word := precision.strip().lower()) not in PRECISIONS:
         raise RequestError(f"precision is {quoted(precision)}, but must be {' or '.join(PRECISIONS)}.")
+    if word == "float32" and current_form() == ROUNDING:
+        raise RequestError(f"precision is float32, but the kernels {ROUNDING} round. Unset FIREWING_KERNELS.")
     if kv_bits is not None and (not isinstance(kv_bits, Integral) or int(kv_bits) not in KV_TYPES):
         raise RequestError(f"kv_bits is {quoted(kv_bits)}, but must be 32, 16 or 8.")
     return word, None if kv_bits is None else int(kv_bits)

@@ -38,22 +38,24 @@ def check_pair(pack: Blueprint, exact: Blueprint) -> None:
     if not same or pack.catalog.config != exact.catalog.config:
         raise RequestError(f"{there} does not hold the weights that {here} was made from.")
 
-# %% ../../nbs/loading/prompts.ipynb #17e3d391
+# %% ../../nbs/loading/prompts.ipynb #9104ec73
 class ExactExperts:
     def __init__(self, exact: Blueprint, usual: ExpertCache, layers: list[StreamedExperts]) -> None:
         self.usual, self.layers, self.cache = usual, layers, ExpertCache(store := exact.expert_store(), usual.reader)
         self.cache.watchers, self.cache.counts, self.slots = usual.watchers, usual.counts, 2 * passing_slots(store.top)
+        self.activation_bits = exact.precision.activation_bits
         self.bytes = self.slots * (store.slot_bytes + Slot.OVERHEAD)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """A block in which the layers run the exact experts."""
         self.cache.resize(self.slots, self.slots // 2)
+        usual_bits = self.layers[0].activation_bits
         try:
             for layer in self.layers:
-                layer.cache = self.cache
+                layer.cache, layer.activation_bits = self.cache, self.activation_bits
             yield
         finally:
             for layer in self.layers:
-                layer.cache = self.usual
+                layer.cache, layer.activation_bits = self.usual, usual_bits
             self.cache.resize(0)

@@ -1,5 +1,6 @@
 """`precision` and `kv_bits`: their defaults, and that every family, the spill, prefixes and plans follow them."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from conftest import FAMILY_MODELS, FIXTURES, firewing_json, run_firewing
@@ -9,10 +10,11 @@ from firewing.api.model import runtime_of
 from firewing.loading.ledger import Ledger
 from firewing.loading.packer import pack
 from firewing.models.state import PositionRows, kv_cache_of
-from firewing.ops.backend import cpu_kernels, using
+from firewing.ops.backend import ROUNDING, cpu_kernels, forms, using
 from firewing.planning.plan import make_plan
 from firewing.planning.rates import machine_profile
 from firewing.research.parity.metal_shim import emulated_metal
+from firewing.storage.experts import StreamedExperts
 
 pytestmark = pytest.mark.skipif(not cpu_kernels(), reason="only the CPU rounds activations, and promises the same bits")
 
@@ -194,14 +196,52 @@ def test_metal_agrees_with_the_cpu(kv_bits):
         assert typical_error(logits(FIXTURES / "granite-small", IDS[:12], kv_bits=kv_bits), expected) < 1e-3
 
 
-def test_the_commands_take_both_options():
+def test_the_commands_take_both_options(tmp_path):
     source, options = FIXTURES / "gguf/granite.gguf", ["--precision", "float32", "--kv-bits", 8]
     said = run_firewing("generate", "Hi", "--model", source, "--max-tokens", 2).stderr
     assert "8-bit activations | 16-bit KV cache | modified mode" in said
     reply = firewing_json("generate", "Hi", "--model", source, "--max-tokens", 2, *options)
     (sample,) = firewing_json("bench", source, "--cold", 1, "--warm", 0, "--max-tokens", 2, *options)["samples"]
     score = firewing_json("score", FIXTURES / "reference-v1.jsonl.zst", "--model", FIXTURES / "granite-small", *options)
-    assert all((it["activation_bits"], it["kv_bits"]) == (32, 8) for it in (reply["stats"], sample, score))
+    (text := tmp_path / "text.txt").write_text("One line, and another.")
+    results = reply["stats"], sample, score, firewing_json("perplexity", text, "--model", source, *options)
+    assert all((it["activation_bits"], it["kv_bits"]) == (32, 8) for it in results)
     assert firewing_json("plan", source, "--machine", "m1-mini-16gb", *options)["memory"]["kv_bits"] == 8
     for command in ("chat", "serve"):
         assert "kv_bits is 4, but must be" in run_firewing(command, "--model", source, "--kv-bits", 4).stderr
+
+
+def test_a_recording_is_resumed_only_at_its_own_precision(tmp_path):
+    (requests := tmp_path / "requests.jsonl").write_text('{"prompt": "Hi"}\n{"prompt": "Ho"}\n')
+    command = "score", tmp_path / "r.jsonl", "--record", requests, "--model", FIXTURES / "granite-small"
+    command += "--max-tokens", 2, "--resume"
+    assert firewing_json(*command, "--kv-bits", 8, "--cases", 1)["cases"] == 1
+    assert "another model or precision" in run_firewing(*command).stderr
+    assert firewing_json(*command, "--kv-bits", 8)["cases"] == 2
+
+
+def test_exact_experts_for_a_prompt_keep_their_own_activations(tmp_path, monkeypatch):
+    source, call, seen = FIXTURES / "gpt-oss-small", StreamedExperts.__call__, set()
+
+    def watched(self, x, *arguments, **options):
+        seen.add((self.cache is runtime_of(model).engine.exact.cache, self.activation_bits))
+        return call(self, x, *arguments, **options)
+
+    with firewing.load(pack(source, tmp_path / "pack", "q4").output, prompts_from=source) as model:
+        monkeypatch.setattr(StreamedExperts, "__call__", watched)
+        model.generate(IDS[:20], **GREEDY)
+    assert seen == {(True, 16), (False, 8)}
+
+
+@pytest.mark.skipif(ROUNDING not in forms(opt_in=True), reason="needs AVX-512 BF16")
+def test_float32_is_refused_by_kernels_that_round():
+    with using(ROUNDING), pytest.raises(firewing.RequestError, match="Unset FIREWING_KERNELS"):
+        firewing.load(FIXTURES / "granite-small", precision="float32")
+
+
+def test_a_model_does_not_inherit_the_buffers_that_another_kept_for_its_prefill():
+    with firewing.load(FIXTURES / "granite-small") as model:
+        logits(FIXTURES / "qwen-small", IDS)
+        model.generate([1], **GREEDY)
+        usual = runtime_of(model).engine.ledger.buffer_cache
+        assert mx.set_cache_limit(usual) == usual

@@ -157,6 +157,13 @@ def test_a_modified_model_may_pass_but_keeps_its_name_and_lends_nothing(records)
     assert not_passed(both)["Decode"] == not_passed(both, model="q4")["Regret"] == "not proven"
 
 
+def test_the_speed_of_one_precision_never_stands_beside_the_fidelity_of_another(records):
+    narrow = {name: replace(r, settings=r.settings | {"loading": {"kv_bits": 8}}) for name, r in records.items()}
+    assert not_passed(narrow) == {} and gate_table(list(narrow.values()))["loading"] == {"kv_bits": 8}
+    assert not_passed(records | {"bench": narrow["bench"]})["Decode"] == "not proven"
+    assert not_passed(records | {"score": narrow["score"]})["Regret"] == "not proven"
+
+
 def test_a_stopped_run_still_fails_host_safety_after_a_good_one(records):
     breach = run(0) | {"swap_growth_bytes": 1}
     records["stopped"] = replace(made_up("bench (long)", [], breach=breach), failure="Host safety")

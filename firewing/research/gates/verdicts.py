@@ -41,7 +41,7 @@ def objection(record: Evidence) -> str | None:
 def _of(records: Records, experiment: str) -> list[Evidence]:
     return [record for record in records if record.experiment.partition(" (")[0] == experiment]
 
-# %% ../../../nbs/research/gates/verdicts.ipynb #739d9605
+# %% ../../../nbs/research/gates/verdicts.ipynb #bb1edca8
 def _runs(record: Evidence) -> list[dict[str, Any]]:
     return [] if record.failure else [sample for sample in record.samples if not sample["forced"]]
 
@@ -55,7 +55,7 @@ def _benches(records: Records, fits: Callable[[Evidence], Any]) -> list[Evidence
     """Of each configuration, the newest benchmark that fits, or else the newest."""
     newest = {}
     for record in sorted(_of(records, "bench"), key=lambda it: (bool(fits(it)), not it.failure, it.recorded)):
-        memory, *rest = map(record.settings.get, ("memory", "draft", "temperature", "input", "precision", "kv_bits"))
+        memory, *rest = map(record.settings.get, ("memory", "draft", "temperature", "input"))
         newest[memory and parse_size(memory), *rest] = record
     return list(newest.values())
 
@@ -176,7 +176,7 @@ def reproduction(records: Records) -> list[Verdict]:
 
 JUDGES = (identity, capability, fidelity, decode, sustained, first_token, host_safety, reproduction)
 
-# %% ../../../nbs/research/gates/verdicts.ipynb #34541300
+# %% ../../../nbs/research/gates/verdicts.ipynb #c9d04448
 def gate_table(records: Records, model: str | None = None) -> dict[str, Any]:
     """Every gate, for the model of this name or else for the one that is nearest the target."""
     experiments = ("score", "bench", "capability", "reproduction")
@@ -188,10 +188,16 @@ def gate_table(records: Records, model: str | None = None) -> dict[str, Any]:
 
     def distance(record: Evidence) -> tuple[bool, ...]:
         other = record.model.get("name") != settings()["model"]["default"]
-        return bool(objection(record)), not is_target(record.model), record.mode != "exact", other
+        return (
+            bool(objection(record)),
+            not is_target(record.model),
+            record.mode != "exact",
+            other,
+            "loading" in record.settings,
+        )
 
     def subject(record: Evidence) -> tuple[Any, ...]:
-        return record.model.get("name"), record.mode, bool(objection(record))
+        return record.model.get("name"), record.mode, record.settings.get("loading"), bool(objection(record))
 
     nearest = min((r for r in records if model in (None, r.model.get("name"))), key=distance, default=None)
     chosen = [record for record in records if nearest and subject(record) == subject(nearest)]
@@ -203,6 +209,7 @@ def gate_table(records: Records, model: str | None = None) -> dict[str, Any]:
     return {
         "model": nearest and nearest.model.get("name"),
         "mode": nearest and nearest.mode,
+        "loading": nearest.settings.get("loading", {}) if nearest else {},
         "objection": doubt,
         "gates": [row | {"status": NOT_PROVEN} if doubt else row for row in rows],
         "models": names,
