@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SMALL', 'FAMILY_FACTS', 'BLOCKS', 'BLOCK', 'with_figures', 'write_figures']
 
-# %% ../../nbs/research/figures.ipynb #93f742f6
+# %% ../../nbs/research/figures.ipynb #4f814d94
 import re
 from collections.abc import Callable
 from functools import partial
@@ -24,12 +24,13 @@ from firewing.research.timing.rows import (
     bound_rows,
     figure,
     own_format_rows,
+    rounding_rows,
     same_file_rows,
     size_rows,
     speed_rows,
 )
 
-# %% ../../nbs/research/figures.ipynb #6ed6d1a9
+# %% ../../nbs/research/figures.ipynb #3e42e48e
 def _speeds() -> str:
     record, scores, rows = published("formats"), published_scores(), dict[str, dict[str, str]]()
     sizes = {sample["format"]: sample["size"] for sample in record.samples}
@@ -47,18 +48,18 @@ def _ours(experiment: str) -> list[Evidence]:
 
 
 def _same_file(q4_k_m: bool) -> str:
-    records = [it for it in _ours("same file") if ("Q4_K_M" in it.model["name"]) == q4_k_m]
+    records = [it for it in _ours("peers in memory") if ("Q4_K_M" in it.model["name"]) == q4_k_m]
     caption = records[0].caption.replace(f"{records[0].model['name']}, ", "")
     return table([row for record in records for row in same_file_rows(record)], caption).data
 
 
 def _beyond_memory() -> str:
-    (record,) = _ours("beyond memory")
+    (record,) = _ours("peers beyond memory")
     return table(beyond_memory_rows(record), f"With {record.settings['free']} free. {record.caption}").data
 
 
 def _own_formats() -> str:
-    record = published("resident-speed")
+    record = published("own formats")
     return table(own_format_rows(record), record.caption).data
 
 
@@ -67,6 +68,11 @@ def _compact() -> str:
     records = {name: published(f"whole score of {name}") for name in names}
     rows = [score_row(name, record) | {"commit": str(record.commit)[:7]} for name, record in records.items()]
     return f"{table(rows).data}\n\n{floor_line(noise_floor()).strip()}"
+
+
+def _rounding() -> str:
+    record = published("rounding cost")
+    return table(rounding_rows(record), f"{record.samples[0]['tokens']:,} tokens. {record.caption}").data
 
 
 def _pack_sizes() -> str:
@@ -95,7 +101,7 @@ def _models() -> str:
         rows.append(row | {"Least memory": least, "Tested against": oracle})
     return table(rows).data
 
-# %% ../../nbs/research/figures.ipynb #9a4d229e
+# %% ../../nbs/research/figures.ipynb #04b3bff8
 def _others() -> str:
     drafts = published("draft speed")
     score = published(f"score ({published('fidelity of lossless').settings['reference']['sha256'][:12]})")
@@ -109,7 +115,7 @@ def _others() -> str:
         ("wide-twin", "its wide twin"),
         ("qwen3-shaped-Q4_K_M.gguf", "Qwen3's shapes"),
     ):
-        for row in bound_rows(limits := published("limits", model)):
+        for row in bound_rows(limits := published("bound", model)):
             share = f"{row['share of the bound']:.2f} of what the {row['bound set by']} allows"
             rows.append((f"[Decode](nbs/research/timing/limits.ipynb): {about}, {row['case']}", share, limits))
     agreement = f"{exact['top1']:.1%} top-1 agreement over {exact['tokens']:,} tokens"
@@ -139,6 +145,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "others": _others,
     "target": _target,
     "pack sizes": _pack_sizes,
+    "rounding": _rounding,
 }
 
 # %% ../../nbs/research/figures.ipynb #fab59882

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Row', 'OURS', 'Q4_K_M_AIMS', 'OWN_LINES', 'Figure', 'figure', 'ratio', 'against_aim', 'speeds_of', 'speed_rows',
            'rates_of', 'leaders', 'peer_row', 'same_file_rows', 'own_format_rows', 'beyond_memory_rows', 'bound_rows',
-           'size_rows']
+           'rounding_rows', 'size_rows']
 
 # %% ../../../nbs/research/timing/rows.ipynb #855caf9a
 from collections.abc import Iterable, Mapping, Sequence
@@ -120,9 +120,9 @@ def beyond_memory_rows(record: Evidence) -> list[Row]:
         rows += [peer_row(runs, OURS, name) for name in leaders(runs) if len(rates[name]) == len(rates[OURS])]
     return rows
 
-# %% ../../../nbs/research/timing/rows.ipynb #adff0433
+# %% ../../../nbs/research/timing/rows.ipynb #8c25cfb7
 def bound_rows(record: Evidence) -> list[Row]:
-    """Of a `limits` record."""
+    """Of a `bound` record."""
     rows = []
     for runs in grouped(record.samples, "case"):
         rates = {name: [max(run[f"{name}_rates"]) for run in runs] for name in ("disk", "memory")}
@@ -136,6 +136,21 @@ def bound_rows(record: Evidence) -> list[Row]:
         row["share of the cores' limit"] = figure(run["kernels"] * run["decode_tokens_per_second"] for run in runs)
         rows.append(row)
     return rows
+
+# %% ../../../nbs/research/timing/rows.ipynb #9d88f80c
+def rounding_rows(record: Evidence) -> list[Row]:
+    """Each format has three samples: in float32, by default, and with an 8-bit KV cache."""
+
+    def added(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+        more = after["divergence"] - before["divergence"]
+        return "{:+.5f} ({:+.5f} to {:+.5f})".format(more, *after["added_interval"])
+
+    return [
+        {"Format": f"`{exact['format']}`", "Divergence in float32": f"{exact['divergence']:.5f}"}
+        | {"The defaults add": added(exact, usual), "An 8-bit cache then adds": added(usual, narrow)}
+        | {"Top-1 of the three": ", ".join(f"{it['agrees']:.1%}" for it in (exact, usual, narrow))}
+        for exact, usual, narrow in grouped(record.samples, "format")
+    ]
 
 # %% ../../../nbs/research/timing/rows.ipynb #822fe500
 def size_rows(record: Evidence) -> list[Row]:
