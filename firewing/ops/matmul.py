@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from . import metal
+from . import metal_matmul
 from .backend import cpu_kernels, enqueue, on_metal, queue
 from .fusing import graph_break
 from .weights import MXFP4_STEPS, Matrix, affine_parts, mxfp4_parts
@@ -16,7 +16,7 @@ from .weights import MXFP4_STEPS, Matrix, affine_parts, mxfp4_parts
 # %% ../../nbs/ops/matmul.ipynb #2f0c1854
 def dequantize_tile(weight: Matrix, tile: slice) -> mx.array:
     """A range of rows of a matrix, in float32."""
-    found = metal.matrix_rows(weight, mx.arange(tile.start, tile.stop)) if on_metal() else None
+    found = metal_matmul.matrix_rows(weight, mx.arange(tile.start, tile.stop)) if on_metal() else None
     return weight.values(tile).astype(mx.float32) if found is None else found
 
 
@@ -25,7 +25,7 @@ def linear(x: mx.array, weight: Matrix) -> mx.array:
     """x [..., cols] times the transposed weight: [..., rows], in float32."""
     if kernels := cpu_kernels():
         return kernels.linear(x, weight.native)
-    if on_metal() and (found := metal.linears(x, [weight])):
+    if on_metal() and (found := metal_matmul.linears(x, [weight])):
         return found[0]
     if (e := weight.encoding).format == "f32":
         return mx.matmul(x, weight.values().T)
@@ -44,7 +44,7 @@ def linears(x: mx.array, weights: Sequence[Matrix]) -> list[mx.array]:
     """`linear` of one input with each of several weights."""
     if kernels := cpu_kernels():
         return kernels.linears(x, [weight.native for weight in weights])
-    return on_metal() and metal.linears(x, weights) or [linear(x, weight) for weight in weights]
+    return on_metal() and metal_matmul.linears(x, weights) or [linear(x, weight) for weight in weights]
 
 # %% ../../nbs/ops/matmul.ipynb #fb30cba2
 def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array:
@@ -53,7 +53,7 @@ def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array:
         return kernels.matrix_rows(weight.native, ids)
     if not ids.size:
         return mx.zeros((0, weight.encoding.cols))
-    if on_metal() and (found := metal.matrix_rows(weight, ids)) is not None:
+    if on_metal() and (found := metal_matmul.matrix_rows(weight, ids)) is not None:
         return found
     return weight.values(ids).astype(mx.float32)
 

@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from . import metal
+from . import metal, metal_matmul
 from .backend import chunks, cpu_kernels, enqueue, on_metal
 from .cases import mix_case, route_case
 from .fusing import graph_break
@@ -44,7 +44,8 @@ def expert_mlp(
     if kernels := cpu_kernels():
         return kernels.expert_mlp(x, bank.native, rows, chosen, activation, activation_bits)
     numbers, sources = np.array(chosen).ravel(), np.array(rows).ravel()
-    if on_metal() and (found := metal.expert_mlp(x, bank, sources.tolist(), numbers.tolist(), activation)) is not None:
+    found = metal_matmul.expert_mlp(x, bank, sources.tolist(), numbers.tolist(), activation) if on_metal() else None
+    if found is not None:
         return found
     results = []
     for number in np.unique(numbers):

@@ -23,7 +23,8 @@ from firewing.ops.attention import gated_delta, select_keys, span_attention, spa
 from firewing.ops.backend import using
 from firewing.ops.fusing import run_fused
 from firewing.ops.matmul import linear
-from firewing.ops.metal import launch_linears, trusted
+from firewing.ops.metal import trusted
+from firewing.ops.metal_matmul import launch_linears
 from firewing.ops.mixture import mix, route
 from firewing.ops.rowwise import activate, l2_norm
 from firewing.ops.weights import Encoding, matrix_of

@@ -17,7 +17,7 @@ from metal_shim import parameters_of
 
 import firewing
 from firewing.ops import cases
-from firewing.ops.metal import source
+from firewing.ops.metal import HEADERS, source
 from firewing.ops.rowwise import KV_TYPES, kv_row_bytes
 from firewing.ops.weights import FORMAT_TABLE, Matrix
 from firewing.research import doctor
@@ -54,7 +54,7 @@ def test_every_metal_pointer_keeps_its_address_space(monkeypatch, tmp_path):
     shipped = {path.stem for path in (ROOT / "kernels/metal").glob("*.metal")}
     assert {name.split("_")[1] for name in kernels.values()} == shipped | {"fused"}
     bodies = [f"void kernel{number}{text}" for number, text in enumerate(kernels)]
-    program = "\n".join([(HERE / "spaces.h").read_text(), source("format_table.h"), source("common.h"), *bodies])
+    program = "\n".join([(HERE / "spaces.h").read_text(), *map(source, HEADERS), *bodies])
     command = [*ZIG, "clang", "-cc1", "-triple", "spir64", "-x", "clcpp", "-cl-std=clc++2021", "-fsyntax-only"]
     check = partial(subprocess.run, command, text=True, capture_output=True)
     assert (result := check(input=program)).returncode == 0, result.stderr

@@ -19,7 +19,7 @@ from firewing.api.model import engine_of
 from firewing.base.errors import CheckpointError
 from firewing.loading.weight_map import read_weight_map
 from firewing.models.families import family_named
-from firewing.ops import metal
+from firewing.ops import metal_matmul
 from firewing.ops.backend import HAS_METAL, backends, cpu_kernels, using
 from firewing.ops.cases import difference
 from firewing.ops.mixture import expert_mlp
@@ -126,7 +126,7 @@ def test_every_layout_gives_the_defined_result_with_every_backend(folders, name)
 def test_metal_multiplies_the_release_as_it_is(folders):
     given, expected = case_of(folders["dict"])
     with using("metal") if HAS_METAL else emulated_metal():
-        assert difference([(metal.expert_mlp(*given, "clamped_swiglu"), expected)]) < 2e-6
+        assert difference([(metal_matmul.expert_mlp(*given, "clamped_swiglu"), expected)]) < 2e-6
 
 
 def logits_of(folder, slots=None, **how):

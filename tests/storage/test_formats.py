@@ -15,7 +15,7 @@ from metal_shim import emulated_metal
 from firewing.checkpoint.gguf import READ_TYPES
 from firewing.checkpoint.headers import block_of
 from firewing.loading.layout import format_name, laid_out
-from firewing.ops import metal, weights
+from firewing.ops import metal, metal_matmul, weights
 from firewing.ops.backend import HAS_METAL, backends, extension, queue_limit, using
 from firewing.ops.cases import difference
 from firewing.ops.matmul import combine_rows, linear, linears, matrix_rows
@@ -63,7 +63,7 @@ def test_metal_agrees_on_every_number_and_gguf_block_size():
         expected[f"k_{name}"] = info.number
         if info.gguf_type:
             expected |= {f"Block<k_{name}>::kWeights": info.weights, f"Block<k_{name}>::kBytes": info.size}
-    kind = f"Kind<{metal.Kind(name, 48, 'f16').number()}>"
+    kind = f"Kind<{metal_matmul.Kind(name, 48, 'f16').number()}>"
     expected |= {f"{kind}::kFormat": info.number, f"{kind}::kBits": 48, f"{kind}::kScales": FORMAT_TABLE["f16"].number}
     body = "using namespace firewing;" + "".join(f"out[{i}] = int({it});" for i, it in enumerate(expected))
     with using("metal") if HAS_METAL else emulated_metal():
@@ -176,7 +176,7 @@ def test_metal_decodes_every_block(names):
         [random_matrices(name, (), random, (9, 768)) for name in names],
     )
     with using("metal") if HAS_METAL else emulated_metal():
-        found = metal.linears(mx.array(x), [matrix for (matrix,), _ in made])
+        found = metal_matmul.linears(mx.array(x), [matrix for (matrix,), _ in made])
     for matmul, (_, (values,)) in zip(found, made, strict=True):
         assert_close(matmul, x @ values.T, np.abs(x) @ np.abs(values).T)
 
