@@ -3,20 +3,23 @@
 # %% auto #0
 __all__ = ['ON_MAC', 'ROOT', 'parse_size', 'format_size', 'footprint', 'peak_footprint', 'return_freed_memory', 'groups',
            'memory_left', 'cores_allowed', 'available_memory', 'core_count', 'free_bytes', 'disk_reserve',
-           'require_disk', 'state_folder', 'kernel_source', 'install_command']
+           'require_disk', 'drop_cached_pages', 'state_folder', 'kernel_source', 'install_command']
 
 # %% ../../nbs/base/host.ipynb #b775aebc
 import ctypes
 import math
+import mmap
 import os
 import re
 import shlex
 import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from . import errors
@@ -162,6 +165,20 @@ def require_disk(folder: Path, size: int, what: str, remedy: str = "Free some sp
             f"There is not enough disk space for {what}: it needs {format_size(size)} and a reserve of "
             f"{format_size(reserve)}, and {folder} has {format_size(free)} free. {remedy}"
         )
+
+# %% ../../nbs/base/host.ipynb #841fbdb9
+def drop_cached_pages(path: Path) -> bool:
+    """Drop a file from the page cache. False if some of it stays in memory, as on a RAM disk."""
+    with open(path, "rb") as file:
+        if not (status := os.fstat(file.fileno())).st_size:
+            return True
+        with suppress(OSError):  # a read-only file system has nothing to write, and may refuse
+            os.fsync(file.fileno())
+        libc, mapped, invalidate = ctypes.CDLL(None), np.memmap(file, mode="r"), 2
+        span, pages = (mapped.ctypes, ctypes.c_size_t(mapped.size)), np.ones(-(-mapped.size // mmap.PAGESIZE), np.uint8)
+        libc.msync(*span, invalidate) if ON_MAC else os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        libc.mincore(*span, pages.ctypes)
+    return not (pages & 1).any() or not (ON_MAC or status.st_uid == os.geteuid() or os.access(path, os.W_OK))
 
 # %% ../../nbs/base/host.ipynb #d6d899e0
 def state_folder() -> Path:
