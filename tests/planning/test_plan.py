@@ -132,9 +132,9 @@ def test_the_target_machine_gives_a_bound(command):
 
 
 def test_the_longest_context_is_the_edge():
-    longest = make_plan(TARGET, 10**10, machine=MINI).memory["longest_context"]
-    assert make_plan(TARGET, 10**10, longest, MINI).refusal is None
-    assert "needs at least" in make_plan(TARGET, 10**10, longest + 1, MINI).refusal
+    longest = make_plan(TARGET, 9_500_000_000, machine=MINI).memory["longest_context"]
+    assert make_plan(TARGET, 9_500_000_000, longest, MINI).refusal is None
+    assert "needs at least" in make_plan(TARGET, 9_500_000_000, longest + 1, MINI).refusal
 
 
 @pytest.mark.parametrize(("free", "fits"), [(370 * 10**9, False), (380 * 10**9, True)])
