@@ -1,6 +1,7 @@
 // Metal's words in C++ for OpenCL, which has the same address spaces. test_portability.py type-checks the kernels with it.
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #define device __global
+#define constant __constant
 #define thread __private
 
 typedef unsigned char uint8_t;
@@ -22,3 +23,4 @@ namespace precise {
 float exp(float), log(float), sqrt(float), rsqrt(float);
 }
 }  // namespace metal
+using namespace metal;  // as in MLX's preamble

@@ -1,8 +1,10 @@
 """Code for machines that are not this one: compiled for them, and where there is an emulator, run."""
 
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
@@ -13,11 +15,10 @@ import pytest
 from conftest import FIXTURES, ROOT
 from matrices import INTEGER_FORMATS, check_integer_matmuls, some_variants
 from metal_counts import CountingDevice, counting
-from metal_shim import parameters_of
+from metal_shim import Variant, mlx_source, variant_of
 
 import firewing
 from firewing.ops import cases
-from firewing.ops.metal import HEADERS, source
 from firewing.ops.rowwise import KV_TYPES, kv_row_bytes
 from firewing.ops.weights import FORMAT_TABLE, Matrix
 from firewing.research import doctor
@@ -29,14 +30,12 @@ with_arm = pytest.mark.skipif(not all(map(shutil.which, (ARM_COMPILER, EMULATOR)
 
 
 def metal_kernels(monkeypatch, tmp_path):
-    """Each kernel that the doctor's cases and two models launch, with the signature that MLX gives it."""
+    """Each variant of a kernel that the doctor's cases and two models launch."""
     found, launch = {}, CountingDevice.launch
 
-    def noting(device, name, takes, gives, body, *rest, **it):
-        given = zip(takes, it["inputs"], strict=True), zip(gives, it["output_dtypes"], strict=True)
-        constants = "".join(f"enum : int {{ {key} = {value} }};" for key, value in it["template"])
-        found[f"({parameters_of(*map(dict, given), 'const __constant {}*')}) {{{constants}\n{body}\n}}"] = name
-        return launch(device, name, *rest, **it)
+    def noting(device, *kernel, **it):
+        found[variant_of(*kernel, **it)] = None
+        return launch(device, *kernel, **it)
 
     monkeypatch.setattr(CountingDevice, "launch", noting)
     with counting():
@@ -45,27 +44,54 @@ def metal_kernels(monkeypatch, tmp_path):
         for name in ("qwen-small", "granite-small"):
             with firewing.load(FIXTURES / name) as model:
                 model.generate(list(range(40)), max_tokens=3, ignore_eos=True, draft="none")
-    return found
+    return list(found)
+
+
+def type_errors(variants):
+    """Clang's, in MLX's sources of kernels with one header. Only Metal allows attributes on an instantiation."""
+    (header,) = {it.kernel[-1] for it in variants}
+    kernels = "".join(dict.fromkeys(mlx_source(it).removeprefix(header) for it in variants))
+    program = (HERE / "spaces.h").read_text() + header + re.sub(r"\[\[host_name.*?\[\[kernel]]", "", kernels)
+    command = [*ZIG, "clang", "-cc1", "-triple", "spir64", "-x", "clcpp", "-cl-std=clc++2021", "-fsyntax-only", "-w"]
+    result = subprocess.run(command, input=program, text=True, capture_output=True)
+    return result.returncode and result.stderr
 
 
 @with_zig
-def test_every_metal_pointer_keeps_its_address_space(monkeypatch, tmp_path):
-    kernels = metal_kernels(monkeypatch, tmp_path)
+def test_the_sources_that_mlx_would_compile_pass_a_type_check(monkeypatch, tmp_path):
+    variants = metal_kernels(monkeypatch, tmp_path)
     shipped = {path.stem for path in (ROOT / "kernels/metal").glob("*.metal")}
-    assert {name.split("_")[1] for name in kernels.values()} == shipped | {"fused"}
-    bodies = [f"void kernel{number}{text}" for number, text in enumerate(kernels)]
-    program = "\n".join([(HERE / "spaces.h").read_text(), *map(source, HEADERS), *bodies])
-    command = [*ZIG, "clang", "-cc1", "-triple", "spir64", "-x", "clcpp", "-cl-std=clc++2021", "-fsyntax-only"]
-    check = partial(subprocess.run, command, text=True, capture_output=True)
-    assert (result := check(input=program)).returncode == 0, result.stderr
-    assert check(input=program.replace("const device uint* block", "thread const uint* block")).returncode
+    assert {it.kernel[0].split("_")[1] for it in variants} == shipped | {"fused"}
+    assert not (errors := type_errors(variants)), errors
 
 
 @with_zig
-@pytest.mark.parametrize("name", ["reader", "loader"])
-def test_the_reader_compiles_for_a_mac(name, tmp_path):
-    flags = ["-target", "aarch64-macos", "-std=c++20", "-Wall", "-Werror", "-c", "-o", tmp_path / "out.o"]
-    subprocess.run([*ZIG, "c++", *flags, ROOT / f"kernels/reader/{name}.cpp"], check=True)
+@pytest.mark.parametrize(
+    ("body", "shape", "error"),
+    [
+        ("const device float* p = x;", (8,), ""),
+        ("const device float* p = x;", (7,), "__constant"),  # MLX moves a short input
+        ("thread const float* p = x;", (8,), "__global"),
+        ("out[0] = x[0];", (), "subscripted"),  # and passes a scalar by reference
+    ],
+)
+def test_the_type_check_sees_what_mlx_makes_of_a_launch(body, shape, error):
+    variant = Variant(("k", ("x",), ("out",), body, ""), ((mx.float32, shape),), (mx.float32,), (("N", 1),))
+    assert error in (errors := type_errors([variant]) or "") and bool(errors) == bool(error)
+
+
+def sources_of_the_macs_build():
+    listed = (ROOT / "kernels/CMakeLists.txt").read_text().partition("if(APPLE)\n  return()")
+    assert listed[1] and not re.search(r"(?im)^\s*(include|add_subdirectory|file)\(", listed[0]), "a list elsewhere"
+    return re.findall(r"[\w/]+\.(?:cpp|cc|c|mm)\b", listed[0])
+
+
+@with_zig
+@pytest.mark.parametrize("name", sources_of_the_macs_build())
+def test_every_native_file_compiles_for_a_mac(name, tmp_path):
+    flags = ["-target", "aarch64-macos.14.0", "-std=c++20", "-Wall", "-Werror", "-c", "-o", tmp_path / "out.o"]
+    folders = pytest.importorskip("nanobind").include_dir(), sysconfig.get_path("include")
+    subprocess.run([*ZIG, "c++", *flags, *(f"-isystem{it}" for it in folders), ROOT / "kernels" / name], check=True)
     assert (tmp_path / "out.o").read_bytes()[:8] == bytes.fromhex("cffaedfe0c000001")  # Mach-O, for arm64
 
 
