@@ -14,6 +14,7 @@ from ..base.errors import BudgetError
 from ..base.host import format_size
 from ..models.decoder import WorkingBytes
 from ..models.state import BLOCK_ROWS, capacity_for
+from ..ops.attention import MASKED_REACH
 from ..ops.backend import MIN_QUEUE_BYTES
 from ..storage.policy import LEAST_SLOTS
 
@@ -70,7 +71,7 @@ class MemoryPlan:
         copied = resident // 16  # one buffer may be growing
         layer_in_hand = min(demand.rows, demand.block) * working.block_row + copied + 4 * MIN_QUEUE_BYTES * self.lazy
         layer_in_hand += working.gathered if spilled else 0
-        layer_in_hand += min(tokens, working.reach or tokens) * working.dequantized * self.lazy
+        layer_in_hand += min(tokens, MASKED_REACH * working.reach or tokens) * working.dequantized * self.lazy
         return {
             "process": self.process,
             "reserve": self.reserve,

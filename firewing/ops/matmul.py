@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from . import metal_matmul
-from .backend import cpu_kernels, enqueue, on_metal, queue
+from .backend import chunk_length, cpu_kernels, enqueue, in_chunks, on_metal
 from .fusing import graph_break
+from .metal import FEW_ROWS
 from .weights import MXFP4_STEPS, Matrix, affine_parts, mxfp4_parts
 
 # %% ../../nbs/ops/matmul.ipynb #2f0c1854
@@ -20,6 +21,16 @@ def dequantize_tile(weight: Matrix, tile: slice) -> mx.array:
     return weight.values(tile).astype(mx.float32) if found is None else found
 
 
+def _as_stored(x: mx.array, weight: Matrix) -> mx.array:
+    if (e := weight.encoding).format == "f32":
+        return mx.matmul(x, weight.values().T)
+    if e.format == "affine":
+        codes, *scaling = affine_parts(weight)
+        scales, biases = (part.astype(mx.float32) for part in scaling)
+        return mx.quantized_matmul(x, codes, scales, biases, group_size=e.group, bits=e.bits)
+    return mx.quantized_matmul(x, *mxfp4_parts(weight), mode="mxfp4")
+
+
 @graph_break
 def linear(x: mx.array, weight: Matrix) -> mx.array:
     """x [..., cols] times the transposed weight: [..., rows], in float32."""
@@ -27,16 +38,13 @@ def linear(x: mx.array, weight: Matrix) -> mx.array:
         return kernels.linear(x, weight.native)
     if on_metal() and (found := metal_matmul.linears(x, [weight])):
         return found[0]
-    if (e := weight.encoding).format == "f32":
-        return mx.matmul(x, weight.values().T)
-    if e.format == "affine":
-        codes, *scaling = affine_parts(weight)
-        scales, biases = (part.astype(mx.float32) for part in scaling)
-        return mx.quantized_matmul(x, codes, scales, biases, group_size=e.group, bits=e.bits)
-    if e.format in MXFP4_STEPS:
-        return mx.quantized_matmul(x, *mxfp4_parts(weight), mode="mxfp4")
-    results = (mx.matmul(x, dequantize_tile(weight, tile).T) for tile in e.tiles(queue.limit // 4))
-    return mx.concatenate([enqueue(result, 4 * e.cols * result.shape[-1]) for result in results], axis=-1)
+    if (e := weight.encoding).format not in ("f32", "affine", *MXFP4_STEPS):
+        tiles = e.tiles(e.cols * chunk_length(4 * e.cols, 2 * x.size))
+        results = (mx.matmul(x, dequantize_tile(weight, tile).T) for tile in tiles)
+        return mx.concatenate([enqueue(result, 4 * e.cols * result.shape[-1]) for result in results], axis=-1)
+    if x.size <= FEW_ROWS * e.cols:
+        return _as_stored(x, weight)
+    return in_chunks(lambda some: _as_stored(x[some], weight), len(x), 0, 2 * x[0].size * e.rows)
 
 # %% ../../nbs/ops/matmul.ipynb #dc1897bf
 @graph_break

@@ -150,7 +150,7 @@ class SparseAttention(GatedAttention):
         elif self.overflow and rows.first + len(x) > self.overflow.resident:
             attended = spilled_attention(q, state["keys"], state["values"], np.array(listed), self.scale)
         else:
-            attended = sparse_attention(q, keys, values, listed, self.scale)
+            attended = sparse_attention(q, keys, values, listed, self.scale, rows.spans)
         return self.output(attended, gate)
 
 # %% ../../../nbs/models/qwen4_exp/model.ipynb #d0a4ae64
