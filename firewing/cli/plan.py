@@ -93,17 +93,23 @@ def _speed_lines(speed: dict[str, Any]) -> Iterator[str]:
     most, least = ("at most", "at least") if bound else ("about", "about")
     yield f"Speed without drafts: {how}."
     yield f"  decode   {most} {speed['decode_tokens_per_second']:,.2f} tokens/s, reading {read} a token"
-    if estimate := bound and speed.get("estimated_tokens_per_second"):
-        yield f"           an estimated {estimate:,.2f} with imperfect prefetch, and each layer's kernels and waits"
     if canvas := speed.get("canvas"):
         yield "           if a canvas of {tokens} takes all {steps} steps of {step_seconds:,.2f} s".format(**canvas)
     yield f"  prefill  {most} {speed['prefill_tokens_per_second']:,.0f} tokens/s"
     yield f"  TTFT     {least} {speed['first_token_seconds']:,.1f} s for a prompt that fills the context"
-    if estimate:
-        seconds = speed["estimated_first_token_seconds"]
-        yield f"           an estimated {seconds:,.1f} s, at half of the peak rate and with no overlap"
     yield f"  rates    {_rates(speed['rates'])}"
     yield f"  This assumes a hit rate of {speed['cache_hit_rate']:.0%}, from {speed['hit_rate_source']}."
+    if it := speed.get("estimate"):
+        yield "Estimated from attainable rates and the kernels' counts, with every input at its worst and best:"
+        yield f"  decode   {_range(it['tokens_per_second'])} tokens/s"
+        if it["with_one_draft"]:
+            yield f"           {_range(it['with_one_draft'])} with one MTP draft, at the target's reported acceptance"
+        yield f"  TTFT     {_range(it['first_token_seconds'])} s"
+
+
+def _range(values: list[float]) -> str:
+    low, likely, high = (f"{value:,.{2 * (values[1] < 5) or int(values[1] < 100)}f}" for value in sorted(values))
+    return f"{likely} ({low} to {high})"
 
 
 def _rates(rates: dict[str, float]) -> str:

@@ -35,6 +35,7 @@ from ..loading.twins import target_catalog
 from ..loading.weight_map import WeightMap, check_config, checked_precision, read_weight_map, weight_map_of
 from ..models.families import FAMILIES
 from . import speed
+from .estimate import Workload, costs_of
 from .speed import Machine, MachineRates
 from ..storage.policy import LEAST_SLOTS
 from ..storage.records import ExpertStore
@@ -206,18 +207,17 @@ def _token_speed(
     bits = 32 if bound else weight_map.precision.in_use()["activation_bits"]
     cost, hit_rate = speed.token_cost(weight_map, store, context, bits), routing.hit_rate(store, memory["cache_slots"])
     prompt = speed.prefill_seconds(cost, rates, store, context, rows, streams=hit_rate < 1)
-    token = likely = speed.decode_seconds(cost, rates, hit_rate, routing.recall, store.layers)
+    token = speed.decode_seconds(cost, rates, hit_rate, routing.recall, store.layers)
     filled = min(memory["cache_slots"] * store.slot_bytes, prompt[0] * rates.disk)
-    first = likely_first = math.hypot(prompt[0], PREFILL_OVERHEAD * prompt[1]) + filled * rates.fresh_seconds
+    first = math.hypot(prompt[0], PREFILL_OVERHEAD * prompt[1]) + filled * rates.fresh_seconds
     if bound:
         token, first = speed.least_decode_seconds(cost, rates, hit_rate), max(prompt)
-        likely_first = speed.likely_prefill_seconds(*prompt)
     return {
         "decode_tokens_per_second": 1 / token,
-        "estimated_tokens_per_second": 1 / max(token, likely),
+        "estimated_tokens_per_second": 1 / token,
         "prefill_tokens_per_second": context / first,
         "first_token_seconds": first,
-        "estimated_first_token_seconds": likely_first,
+        "estimated_first_token_seconds": first,
         "cache_hit_rate": hit_rate,
         "hit_rate_source": routing.source if hit_rate < 1 else "every expert being in memory",
         "bytes_read_per_token": round(cost.expert_bytes * (1 - hit_rate)),
@@ -301,6 +301,10 @@ def make_plan(
         predict, kind = _canvas_speed if canvas else _token_speed, "bound" if machine else "prediction"
         speeds = {"kind": kind, **predict(weight_map, store, rates, memory, prompt.rows, bool(machine))}
         speeds |= {"prefill_passes": -(-context // prompt.rows), "rates": asdict(rates)}
+        if machine and not canvas:
+            it = Workload(weight_map, memory_plan, context).estimate(costs_of(machine))
+            speeds |= {f"estimated_{key}": it[key][1] for key in ("tokens_per_second", "first_token_seconds")}
+            speeds["estimate"] = it
     disk, where = _disk(subject, machine is not None), machine.name if machine else "this machine"
     described, refusal = is_absent_target(source), _refusal(memory_plan, context, extra)
     return Plan(subject.name, where, weight_map.layout.mode, described, twin, disk, memory, speeds, refusal, here)

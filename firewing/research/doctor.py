@@ -18,11 +18,11 @@ import psutil
 
 from ..api.model import Model, engine_of
 from ..api.unloaded import UnloadedModel
+from ..base.files import setting
 from ..base.host import state_folder
 from ..base.progress import Progress, no_progress
 from ..engine.generate import forward
 from ..engine.memory import budget_here
-from ..engine.memory_plan import PassDemand
 from ..loading.twins import NARROW, real_width_config, write_twin
 from ..ops import cases
 from ..ops.attention import gated_delta, quantize_kv, select_keys, span_attention, sparse_attention
@@ -30,9 +30,10 @@ from ..ops.backend import ROUNDING, current_backend, using, working_set
 from ..ops.matmul import linears, matrix_rows
 from ..ops.mixture import expert_mlp, mix, route
 from ..ops.weights import SLACK_BYTES, Bank, Encoding, Expert
+from ..planning.estimate import costs_of
 from ..planning.speed import Machine, MachineRates, measure_rates
 from .evidence.records import current_commit, describe_machine, library_versions
-from .quantization.target_bounds import PROCESS_BYTES, SHARES, TargetOnM1
+from .quantization.target_bounds import PROCESS_BYTES, SHARES, built_in_workload
 from .timing.limits import timed_tokens
 from ..storage.formats.table import FORMATS
 from ..storage.policy import LEAST_SLOTS
@@ -115,10 +116,10 @@ def measured_rates(folder: Path, progress: Progress) -> MachineRates:
 
 def target_here(machine: Machine) -> list[dict[str, Any]]:
     """Each format's estimated speeds, or None where it does not fit."""
-    target, rows = TargetOnM1(machine, a_mac=False), []
-    for name, share in ((name, SHARES[name]) for name in ("original", "lossless", "q8", "q6", "q4")):
-        fits = target.plan(share).slots(PassDemand(target.context)) >= LEAST_SLOTS
-        speeds = (target.speed(share)["estimate"], target.first_token(share, reached=1)) if fits else (None, None)
+    rows, costs = [], costs_of(machine)
+    for name in ("original", "lossless", "q8", "q6", "q4"):
+        it = built_in_workload(setting("target", "model"), SHARES[name], machine.budget, a_mac=False)
+        speeds = (it.decode(costs)[1], it.first_token(costs)[1]) if it.slots >= LEAST_SLOTS else (None, None)
         rows.append({"format": name, "decode_tokens_per_second": speeds[0], "first_token_seconds": speeds[1]})
     return rows
 
@@ -140,5 +141,8 @@ def examine(folder: Path | None = None, progress: Progress = no_progress) -> dic
         "working_set_bytes": working_set(),
         "kernels": kernels,
         "rates": rates and asdict(rates),
-        "target": rates and target_here(Machine("this machine", memory, budget, rates)),
+        "target": rates
+        and target_here(
+            Machine("this machine", memory, budget, rates, ((rates.disk,) * 3, (rates.memory,) * 3, (1e30,) * 3))
+        ),
     }

@@ -10,7 +10,7 @@ from functools import partial
 
 from ..base.files import atomic_file, project_root, read_text
 from ..base.host import format_size
-from .evidence.charts import grouped, table
+from .evidence.charts import grouped, spread, table
 from .evidence.records import Evidence, EvidenceError, published, recorded
 from .gates.fidelity import figures, floor_line, noise_floor
 from .quantization.frontier import measured_frontier
@@ -107,9 +107,13 @@ def _target() -> str:
     target, scores, rows = TargetOnM1(), published_scores(), []
     for name in ("lossless", "q8", "q6", "q4", "compact"):
         speed = target.speed(SHARES[name])
-        higher = target.speed(SHARES[name], speed["hit rate"] + 0.1)
         row = {"Format": f"`{name}`", "Assumed hit rate": f"{speed['hit rate']:.0%}", "Bound": f"{speed['bound']:.1f}"}
-        row |= {"Bound at ten points more": f"{higher['bound']:.1f}", "Estimate": f"{speed['estimate']:.1f}"}
+        it = target.workload(SHARES[name]).estimate(target.costs)
+        row |= {
+            "Estimate": spread(it["tokens_per_second"], ".1f"),
+            "With one draft": spread(it["with_one_draft"], ".1f"),
+        }
+        row |= {"First token at 8K, s": spread(it["first_token_seconds"], ".0f")}
         rows.append(row | {"Fidelity gates on Granite": "fails" if scores[name]["failed"] else "fails none"})
     return table(rows).data
 
