@@ -65,6 +65,15 @@ class SlidingKVCache(Buffered):
         self.unsettled = (self.unsettled + len(new)) * rows.tentative
         return self.write(rows.first - self.start, new, max(end - self.start, min(capacity, rows.capacity)))
 
+    def cut_back(self, end: int) -> None:
+        """Keep what position `end` will see, in a buffer of the usual size."""
+        start = max(self.start, (end + 1 - self.window) // KEY_BLOCK * KEY_BLOCK)
+        spare, kept = (
+            sliding_capacity(self.window) - (end - start),
+            self.buffer[:, start - self.start : end - self.start],
+        )
+        self.start, self.buffer = start, mx.pad(kept, [(0, 0), (0, spare), (0, 0)])
+
     def drop(self, count: int) -> None:
         self.unsettled = 0
 
@@ -76,7 +85,12 @@ def attend_to(
     pairs, spans = ((state["keys"], k), (state["values"], v)), rows.spans
     if isinstance(sliding := state["keys"], SlidingKVCache):
         keys, values = (cache.add(rows, new) for cache, new in pairs)
-        spans = mx.array(visible(rows.first, len(q), sliding.window, isinstance(rows, Canvas)) - sliding.start)
+        spans = mx.array(
+            visible(rows.first, len(q), sliding.window, canvas := isinstance(rows, Canvas)) - sliding.start
+        )
+        if len(q) > BLOCK_ROWS and not (canvas or rows.tentative) and keys.shape[1] > sliding_capacity(sliding.window):
+            for cache, _ in pairs:
+                cache.cut_back(rows.first + len(q))
     else:
         keys, values = (cache.write(rows.first, new, rows.capacity) for cache, new in pairs)
     return span_attention(q, keys, values, spans, scale, sinks)
