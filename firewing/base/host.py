@@ -81,8 +81,10 @@ def peak_footprint() -> int:
 def return_freed_memory() -> None:
     """Have the allocators hand back what is free now, and large blocks from now on."""
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # renamed in Python 3.13
-    if not ON_MAC:
-        libc, mmap_threshold = ctypes.CDLL(None), -3
+    libc, mmap_threshold = ctypes.CDLL(None), -3
+    if ON_MAC:
+        libc.malloc_zone_pressure_relief(None, ctypes.c_size_t())  # in every zone, as much as it can
+    else:
         libc.mallopt(mmap_threshold, 256 * 1024)
         libc.malloc_trim(0)
 

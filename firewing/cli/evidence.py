@@ -264,7 +264,8 @@ def bench(
     asked |= precision
     typed = asked | {"draft": draft, "max_footprint": max_footprint, "norms": norms}
     command, shape = command_line("bench", _named(source or model), **typed), ", ".join(_in_words(asked))
-    details: dict[str, Any] = dict(mode=max(modes), start="mixed" if warm else "cold", failure=outcome.failure)
+    start, *others = {sample["start"] for sample in outcome.samples} or {"cold"}
+    details: dict[str, Any] = dict(mode=max(modes), start="mixed" if warm or others else start, failure=outcome.failure)
     details["settings"] = asked | {"policy": asdict(policy), "breach": outcome.breach}
     details["settings"] |= {"loading": precision} if precision else {}
     record = new_evidence(f"bench ({shape})", "endpoint", command, folder, outcome.samples, **details)

@@ -3,11 +3,12 @@
 # %% auto #0
 __all__ = ['MAX_THREADS', 'ROUNDING', 'HAS_METAL', 'WIRINGS', 'MIN_QUEUE_BYTES', 'MOST_WORK', 'queue', 'thread_count',
            'extension', 'backends', 'current_backend', 'cpu_kernels', 'on_metal', 'using', 'working_set',
-           'raising_the_working_set', 'wire_memory', 'queue_limit', 'finish', 'submit', 'enqueue', 'chunk_length',
-           'even_chunks', 'chunks', 'in_chunks']
+           'raising_the_working_set', 'can_wire', 'wire_memory', 'queue_limit', 'finish', 'submit', 'enqueue',
+           'chunk_length', 'even_chunks', 'chunks', 'in_chunks']
 
 # %% ../../nbs/ops/backend.ipynb #c52d3729
 import os
+import platform
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -111,10 +112,17 @@ def raising_the_working_set(size: int) -> str:
     return f"`sudo sysctl iogpu.wired_limit_mb={-(-size // 2**20)}` raises it to {format_size(size)} until a restart."
 
 
+def can_wire() -> bool:
+    darwin = platform.release().partition(".")[0]  # 24 is macOS 15, whose own number Python may misreport
+    return bool(working_set()) and int(darwin) >= 24 and "Paravirtual" not in str(mx.device_info().get("device_name"))
+
+
 def wire_memory(dense: int, budget: int) -> None:
-    if (wiring := os.environ.get("FIREWING_WIRED", "").strip().lower() or WIRINGS[0]) not in WIRINGS:
+    if (wiring := os.environ.get("FIREWING_WIRED", "").strip().lower() or WIRINGS[not can_wire()]) not in WIRINGS:
         raise RequestError(f"FIREWING_WIRED is {quoted(wiring)}, but must be one of {', '.join(WIRINGS)}.")
     if most := working_set():
+        if wiring != "0" and not can_wire():
+            raise RequestError("Wiring needs macOS 15 or later, outside a virtual machine. Unset FIREWING_WIRED.")
         mx.synchronize()  # the limit must not change while the GPU works
         mx.set_wired_limit(min(most, (dense, 0, budget)[WIRINGS.index(wiring)]))
 

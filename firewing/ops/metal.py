@@ -5,6 +5,7 @@ __all__ = ['LANES', 'FEW_ROWS', 'HEADERS', 'SPLITS', 'kernel', 'Launch', 'prepar
            'route', 'mix', 'heads_together', 'attention', 'quantize_rows', 'select_keys']
 
 # %% ../../nbs/ops/metal.ipynb #24702f4c
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ..base.errors import RequestError
 from ..base.host import kernel_source as source
 from .cases import TOLERANCE, Case, difference
 from .rowwise import KV_GROUP, KV_TYPES, kv_row_bytes
@@ -38,6 +40,12 @@ class Launch(NamedTuple):
         return kernel(*self.kernel)(inputs=inputs, **self.options)
 
 
+def _require_indexable(name: str, sizes: Iterable[int]) -> None:
+    if (size := max(sizes, default=0)) >= 2**32:
+        cause = f"The Metal kernel {name} cannot index an array of {size:,} values."
+        raise RequestError(f"{cause} Use a shorter context or a smaller budget, or set FIREWING_KERNELS=mlx.")
+
+
 def prepare(
     name: str,
     inputs: Iterable[str],
@@ -48,6 +56,7 @@ def prepare(
     **template: int,
 ) -> Launch:
     """For so many SIMD groups. Outputs have these shapes, and are float32 unless they are among the `integers`."""
+    _require_indexable(name, map(math.prod, outputs.values()))
     options = dict(
         template=list(template.items()),
         grid=(LANES, groups[0], groups[1] + groups[1] % 2),
@@ -60,6 +69,7 @@ def prepare(
 
 def launch(name: str, inputs: dict[str, mx.array], *rest: Any, **template: Any) -> list[mx.array]:
     """Queue a kernel."""
+    _require_indexable(name, [array.size for array in inputs.values()])
     return prepare(name, inputs, *rest, **template)(list(inputs.values()))
 
 

@@ -10,6 +10,7 @@ import errno
 import fcntl
 import mmap
 import os
+import resource
 import threading
 import warnings
 import weakref
@@ -25,7 +26,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..base.errors import ReadError
-from ..base.host import ON_MAC
+from ..base.host import ON_MAC, format_size
 from ..ops.backend import extension
 
 # %% ../../nbs/storage/reader.ipynb #77393653
@@ -59,7 +60,9 @@ class Slot:
     OVERHEAD = 3 * PAGE  # alignment, the kernels' slack, and the allocator's own page
 
     def __init__(self, size: int) -> None:
-        if HUGE_FROM <= size < 2**31 - 2 * PAGE and extension():
+        if size >= 2**31 - 2 * PAGE:
+            raise ReadError(f"A matrix or an expert takes {format_size(size)}, over the limit of 2GiB. Quantize it.")
+        if size >= HUGE_FROM and extension():
             self.buffer = extension().huge_zeros(size + 2 * PAGE)
         else:
             self.buffer = mx.zeros(size + 2 * PAGE, mx.uint8, stream=mx.cpu)  # a GPU would have to be waited for
@@ -108,6 +111,8 @@ class Reader:
     pread = 0  # the address of a function for the native threads to call in place of the system's
 
     def __init__(self, threads: int = READERS) -> None:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1024)), hard))
         self.buffered: set[Path] = set()  # files whose file system refuses direct reads
         self._descriptors, self._lock = dict[tuple[Path, bool], int](), threading.Lock()
         weakref.finalize(self, _close_all, self._descriptors)

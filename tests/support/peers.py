@@ -13,6 +13,7 @@ import numpy as np
 from firewing.api.model import Model
 from firewing.api.unloaded import UnloadedModel
 from firewing.base.errors import FirewingError, RequestError
+from firewing.base.host import drop_cached_pages
 from firewing.checkpoint.gguf import home_of
 from firewing.checkpoint.lock import list_files
 from firewing.engine.reply import Stats
@@ -89,5 +90,4 @@ def peers_turn(programs: dict[str, Path], file: Path, work: str, earlier: Sequen
 def drop_page_cache(*models: Path) -> None:
     """Drop these models' files from the page cache."""
     for file in (home_of(model) / name for model in models for name in list_files(model)):
-        with open(file, "rb") as opened:
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_cached_pages(file)

@@ -15,7 +15,7 @@ import mlx.core as mx
 import numpy as np
 
 from ...base.errors import BudgetError
-from ...base.host import format_size
+from ...base.host import drop_cached_pages, format_size
 from ...engine.engine import Engine, intercepted
 from ...engine.generate import forward
 from ...engine.memory_plan import PassDemand
@@ -95,6 +95,8 @@ def seconds_per_read(engine: Engine, uses: Uses, count: int) -> float:
     """The disk's time for each of the first `count` uses, with its queue kept full."""
     store, reader = engine.cache.store, engine.cache.reader
     engine.cache.resize(0)
+    for file in engine.weight_map.catalog.statuses:
+        drop_cached_pages(file)
     lanes: deque[tuple[Slot, list[Any]]] = deque((Slot(store.slot_bytes), []) for _ in range(reader.threads))
     keys, start = uses.key[:count].tolist(), time.perf_counter()
     for key in [*keys, *[None] * len(lanes)]:

@@ -91,7 +91,8 @@ def describe_model(folder: Path) -> dict[str, Any]:
 
 # %% ../../../nbs/research/evidence/records.ipynb #a9580e02
 VERSION = 1
-KINDS, MODES, STARTS = ("endpoint", "component", "bound"), ("exact", "modified", "mixed"), ("cold", "warm", "mixed")
+KINDS, MODES = ("endpoint", "component", "bound"), ("exact", "modified", "mixed")
+STARTS = ("cold", "cached", "warm", "mixed")
 
 
 class EvidenceError(FirewingError):

@@ -16,6 +16,7 @@ import numpy as np
 
 from ...api.model import Model, engine_of
 from ...api.unloaded import UnloadedModel
+from ...base.host import drop_cached_pages
 from ...models import decoder
 from ...ops.backend import cpu_kernels
 from .runs import prompt_of_length
@@ -89,6 +90,8 @@ def timed_tokens(
     **options: Any,
 ) -> Iterator[dict[str, Any]]:
     """For each prompt, or length of one, what a decoded token takes. `share` limits the slots of a layer."""
+    for file in unloaded.weight_map.catalog.statuses:
+        drop_cached_pages(file)
     with Model(unloaded, budget) as model, clocks(reader := engine_of(model).cache.reader) as read:
         store = (engine := engine_of(model)).cache.store
         if share:

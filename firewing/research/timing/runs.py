@@ -24,11 +24,11 @@ import numpy as np
 import psutil
 
 import firewing
-from ...api.model import Model
+from ...api.model import Model, engine_of
 from ...api.unloaded import UnloadedModel
 from ...base.errors import BudgetError, FirewingError
 from ...base.files import settings
-from ...base.host import format_size, parse_size, peak_footprint
+from ...base.host import ON_MAC, drop_cached_pages, format_size, parse_size, peak_footprint
 from ...base.progress import Progress, no_progress
 from ...chat.prompts import Prompter
 from ...engine.engine import check_length
@@ -115,6 +115,9 @@ def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
     if isinstance(job.prompt, int):
         check_length(unloaded.weight_map.network, job.prompt, options["max_tokens"] or 1)
     report(mode=unloaded.weight_map.layout.mode)
+    files = [file for it in (unloaded.weight_map, unloaded.exact) if it for file in it.catalog.statuses]
+    paused, kept = time.perf_counter(), {file for file in files if not drop_cached_pages(file)}
+    began += time.perf_counter() - paused
     with Model(unloaded, budget) as model:
         if job.setup:
             pkgutil.resolve_name(job.setup)(model)
@@ -125,9 +128,10 @@ def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
                 prompt = prompt_of_length(unloaded.prompter, prompt, job.first_run + run)
             reply = whole_reply(model, prompt, **options)
             began = began if run else time.perf_counter()
-            sample = {"start": "warm" if run else "cold", "mode": reply.mode, "load_seconds": loading}
+            cached = kept and (ON_MAC or engine_of(model).cache.reader.buffered)
+            sample = {"start": "warm" if run else "cached" if cached else "cold", "mode": reply.mode}
             sample |= {"forced": any(name.startswith("force") and value is not None for name, value in options.items())}
-            sample |= {"prompt_tokens": len(reply.prompt_ids), "tokens": len(reply.token_ids)}
+            sample |= {"load_seconds": loading, "prompt_tokens": len(reply.prompt_ids), "tokens": len(reply.token_ids)}
             sample |= {"output_sha256": hashlib.sha256(json.dumps(reply.token_ids).encode()).hexdigest()}
             yield sample | asdict(reply.stats) | {"warm_seconds": (elapsed := time.perf_counter() - began)}
             if run + 1 >= job.runs and elapsed >= job.seconds:
@@ -265,8 +269,8 @@ def summary(samples: Samples) -> dict[str, Any]:
 
 
 def summaries(samples: Samples) -> dict[str, dict[str, Any]]:
-    """Of the cold runs, the warm runs and all."""
-    groups = {start: [s for s in samples if start in (s["start"], "all")] for start in ("cold", "warm", "all")}
+    """Of the runs with each kind of start, and of all."""
+    groups = {it: [s for s in samples if it in (s["start"], "all")] for it in ("cold", "cached", "warm", "all")}
     return {start: summary(group) for start, group in groups.items() if group}
 
 
