@@ -16,7 +16,7 @@ from ..base.host import format_size, peak_footprint
 from ..checkpoint.catalog import read_catalog
 from ..checkpoint.gguf import refuse_gguf
 from ..checkpoint.lock import Lock, lock_folder, verify_folder
-from ..checkpoint.manifest import is_pack
+from ..checkpoint.manifest import is_pack, read_manifest
 from ..checkpoint.sources import is_absent_target, locate
 from .options import Json, Memory, ModelArgument, Norms, budget_of
 from .terminal import print_json, print_result, progress_bar, say
@@ -49,12 +49,12 @@ def census(model: ModelArgument = None, json: Json = False) -> None:
     )
     if is_pack(catalog.folder):
         catalog, packed = open_layout(catalog).catalog, sum(tensor.nbytes for tensor in catalog.tensors.values())
-    found = take_census(catalog)
+    found, kind = take_census(catalog), packed and read_manifest(catalog.folder).kind
     if json:
-        return print_json({**asdict(found), "described": described, "packed_bytes": packed})
+        return print_json({**asdict(found), "described": described, "packed_bytes": packed, "pack": kind})
     say(census_table(found))
     if packed:
-        say(f"This is a pack of {format_size(packed)}. The figures above are those of its source.")
+        say(f"This is a pack of {format_size(packed)}, in {kind}. The figures above are those of its source.")
     if described:
         say("This model is not downloaded: the figures come from Firewing's built-in config of it.")
 
@@ -169,14 +169,15 @@ def pack(
         str | None, typer.Option(metavar="FILE", help="For compact: text, chats in .jsonl, or none. Default: ours.")
     ] = None,
     memory: Memory = None,
+    dense_bits: Annotated[int | None, typer.Option(help="For modified formats: 4, 5, 6 or 8, the default.")] = None,
 ) -> None:
     """Write a self-contained copy of a model that streams faster."""
-    check_options(format, bits, calibration)
+    check_options(format, bits, calibration, dense_bits)
     budget, out = budget_of(memory), out.expanduser()
     with progress_bar() as progress:
         source = locate_model(model, progress, lambda it: refuse_gguf(it.folder, "A pack"))
-        made = pack_model(source, out, format, progress, norms, bits, calibration, budget)
+        made = pack_model(source, out, format, progress, norms, bits, calibration, budget, dense_bits)
     kept = f" | {made.files_kept} data files kept from an earlier run" if made.files_kept else ""
     size = f"{format_size(made.pack_bytes)}, {made.ratio:.3f} of the source"
-    line = f"{made.output}: {made.format}, {size} | {made.mode} mode{kept}"
+    line = f"{made.output}: {read_manifest(out).kind}, {size} | {made.mode} mode{kept}"
     print_result(json, asdict(made) | {"peak_memory_bytes": peak_footprint()}, line)

@@ -196,7 +196,7 @@ class WeightMap:
         self.network = network_for(catalog) if network is None else network
         self.specs = {path: spec for path, _, _, spec in sorted(parameter_specs(self.network), key=_in_layer_order)}
         self.layout: Layout = open_layout(catalog) if catalog.metadata is None else GgufLayout(catalog, self.specs)
-        self.places = {path: place_of(self.layout, self._name(path), spec) for path, spec in self.specs.items()}
+        self.places = {path: place_of(self.layout, self.stored_path(path), spec) for path, spec in self.specs.items()}
         self.expert_paths = [path for path, spec in self.specs.items() if spec.kind == "experts"]
         tables = [path for path, spec in self.specs.items() if spec.kind == "table" and not self.layout.is_dense(path)]
         self.scales = {path: self.layout.table_scale(path) for path in tables}
@@ -228,7 +228,7 @@ class WeightMap:
             narrow_kv_cache(other.network, self.precision.kv_bits)
         return other
 
-    def _name(self, path: str) -> str:
+    def stored_path(self, path: str) -> str:
         return "embed_tokens.weight" if path == "lm_head.weight" and self.network.tied else path
 
     def _account_for_tensors(self) -> list[str]:
@@ -268,7 +268,7 @@ class WeightMap:
             return RowTable(place, cache.reader, float(scale.read(cache.reader)[0].values()) if scale else 1.0)
         if isinstance(place, np.ndarray):
             return place
-        if (matrix := self._matrices.get(name := self._name(path))) is None:  # a head may share a table's memory
+        if (matrix := self._matrices.get(name := self.stored_path(path))) is None:  # a head may share a table's memory
             matrix = self._matrices[name] = replace(place.read(cache.reader)[0], activation_bits=bits)
         if spec.kind == "integers":
             return np.array(matrix.part(0, mx.uint8, matrix.encoding.rows, 1)).ravel().view(np.int64)

@@ -73,11 +73,15 @@ class Experts(Protocol):
 
 # %% ../../nbs/models/parts.ipynb #d850e281
 class Linear(nn.Module):
+    watch: Callable[[mx.array], None] | None = None  # told of each input, unless a captured graph is replayed
+
     def __init__(self, inputs: int, outputs: int, kind: Kind = "matrix") -> None:
         super().__init__()
         self.weight: Matrix = parameter(kind, outputs, inputs)
 
     def __call__(self, x: mx.array) -> mx.array:
+        if self.watch:
+            self.watch(x)
         return linear(x, self.weight)
 
 
@@ -87,11 +91,14 @@ class Affine(Linear):
         self.bias: mx.array = parameter("vector", outputs)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return linear(x, self.weight) + self.bias
+        return super().__call__(x) + self.bias
 
 
 def project(x: mx.array, *layers: Linear) -> list[mx.array]:
     """One input through the matrices of several linear layers."""
+    for layer in layers:
+        if layer.watch:
+            layer.watch(x)
     return linears(x, [layer.weight for layer in layers])
 
 

@@ -21,7 +21,7 @@ from ..checkpoint.manifest import Entry, checksum, file_checksum
 from ..loading.layout import BIASED, format_name
 from ..ops.weights import Encoding, Matrix, bias_of
 from ..storage.compressed import compress, segments
-from ..storage.formats.format import float_tiles, part_bytes
+from ..storage.formats.format import WeightFormat, float_tiles, part_bytes
 from ..storage.formats.table import FORMATS
 from ..storage.reader import PAGE, Reader, Slot
 from ..storage.records import Record, merged, row_range
@@ -34,6 +34,7 @@ class Codec(NamedTuple):
     format: str
     bits: int = 0
     compressed: bool = False
+    calibrated: Callable[[], WeightFormat] | None = None  # makes an encoder to use in place of the format's own
 
 
 LOSSLESS = Codec("lossless")
@@ -52,11 +53,12 @@ def write_matrix(
     """Write a matrix, padded to a cache line. Returns its new encoding and its length."""
     start, tries = out.tell(), candidate_encodings(e, codec)
     for new in tries:
+        calibrated = codec.calibrated if new.format == codec.format else None
         if new == e == tries[-1]:
             for chunk in chunks():
                 for index, size in enumerate(FORMATS[chunk.encoding.format].part_sizes(chunk.encoding)):
                     out.writelines([bytes(-out.tell() % 64 if index else 0), part_bytes(chunk, index, size).data])
-        elif not FORMATS[new.format].write(out, new, chunks()):
+        elif not (calibrated() if calibrated else FORMATS[new.format]).write(out, new, chunks()):
             out.truncate(out.seek(start))
             continue
         break
