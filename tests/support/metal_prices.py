@@ -53,21 +53,26 @@ FORMATS = {  # of the dense weights and the experts: a name, the bits in all, an
 
 
 class PricingDevice:
-    """Every `mx.eval` is a wait. A command buffer is all the work that was asked for between two submissions."""
+    """An `mx.eval` is a wait. A command buffer is all the work that was asked for between two submissions."""
 
     def __init__(self) -> None:
         self.seconds, self.waits, self.open = Counter[str](), 0, 0.0
         self.dispatch = self.buffer = 0.0  # the longest
+        self.finished: Any = None
         self.random = np.random.default_rng(0)
 
     def run(self, name: str, seconds: float, *shapes: Any) -> list[mx.array]:
         self.seconds[name] += seconds
+        self.finished = None
         self.open += seconds
         self.dispatch, self.buffer = max(self.dispatch, seconds), max(self.buffer, self.open)
         return [mx.zeros(shape) for shape in shapes]
 
-    def submit(self, *_: Any, waits: bool) -> None:
-        self.waits, self.open = self.waits + waits, 0.0
+    def submit(self, *given: Any, waits: bool) -> None:
+        """Results that have just been waited for are no second wait."""
+        known = self.finished is not None and given and isinstance(given[0], list) and given[0][-1] is self.finished
+        self.waits, self.open = self.waits + (waits and not known), 0.0
+        self.finished = given[0] if waits and given else None
 
     def read(self, function: Any, given: Any, *rest: Any, **options: Any) -> Any:
         if isinstance(given, mx.array) and kernels_in([given]).total():
@@ -113,6 +118,9 @@ class PricingDevice:
             work = DECODE * math.prod(out)
         elif name == "linear":
             work = math.prod(out) * given["x"].shape[-1] * (1 + DECODE / dict(template)["INPUTS"])
+        elif name == "experts":  # one or two matrices. A tile of inputs shares their decoding
+            tile = dict(template).get("TILE") or dict(template)["INPUTS"]
+            work = math.prod(out) * given["x"].shape[1] * (1 + bool(dict(template)["GATE"])) * (2 + DECODE / tile)
         found = self.run(name, max(work / INSTRUCTIONS, moved / BYTES), *output_shapes)
         return [it.astype(mx.int32) for it in found] if name in ("select", "quantize") else found
 
@@ -146,7 +154,7 @@ BUFFER = mx.broadcast_to(mx.array(0, mx.uint8), [2**31 - 1])
 
 
 def matrix_in(format: tuple[Any, ...], rows: int, cols: int) -> Matrix:
-    return Matrix(BUFFER, Encoding(format[0], rows, cols, *format[2:]), (0, 0, 0))
+    return Matrix(BUFFER, Encoding(format[0], rows, cols, *format[2:]), (0, 0) if format[0] == "mxfp4" else (0, 0, 0))
 
 
 class ColdExperts:
