@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['FirewingError', 'CheckpointError', 'BudgetError', 'RequestError', 'ContextTooLong', 'ContextOverBudget', 'ReadError',
-           'Cancelled', 'quoted', 'check_number', 'os_errors_as']
+           'DeviceError', 'Cancelled', 'quoted', 'check_number', 'os_errors_as', 'device_errors']
 
 # %% ../../nbs/base/errors.ipynb #130b5d0a
 from collections.abc import Iterator
@@ -43,6 +43,10 @@ class ReadError(FirewingError):
     """The disk failed to deliver weights."""
 
 
+class DeviceError(FirewingError):
+    """The GPU failed, or ran out of memory. The request is lost, and the model can be used again."""
+
+
 class Cancelled(FirewingError):
     """A request was stopped by its `cancelled` function."""
 
@@ -66,3 +70,17 @@ def os_errors_as(error: type[FirewingError], failure: str) -> Iterator[None]:
         yield
     except OSError as cause:
         raise error(f"{failure}: {cause.strerror}.") from cause
+
+# %% ../../nbs/base/errors.ipynb #a6b9b0c0
+@contextmanager
+def device_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as cause:
+        if not str(cause).startswith(("[METAL] Command buffer", "[metal::malloc]", "[malloc]")):
+            raise
+        remedy = "Close other programs that use the GPU, or let the display sleep. If it recurs, restart Firewing"
+        remedy += ", and then try FIREWING_KERNELS=mlx."
+        if any(word in str(cause) for word in ("Memory", "malloc")):
+            remedy = "Close other programs, or load the model with less memory, as in --memory 8GB."
+        raise DeviceError(f"The GPU could not finish its work: {str(cause).rstrip('.')}. {remedy}") from cause

@@ -26,6 +26,7 @@ from .memory_plan import PassDemand
 from .options import GenerateOptions
 from .reply import Answer, Meter, Pieces
 from ..models.state import BLOCK_ROWS
+from ..ops.backend import on_host
 
 # %% ../../nbs/engine/denoise.ipynb #f37e5bd2
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Denoising:
             mx.eval(streams := network.denoise(canvas, self.state, given, self.engine.check_cancelled))
         for first in range(0, len(canvas), HEAD_ROWS):
             tile = slice(first, first + HEAD_ROWS)
-            self.values[tile] = np.array(network.logits(streams[tile]), copy=False)
+            self.values[tile] = on_host(network.logits(streams[tile]))
         return self.values
 
 # %% ../../nbs/engine/denoise.ipynb #2a68d161

@@ -5,13 +5,13 @@ __all__ = ['TOKENS_BETWEEN_FILE_CHECKS', 'CLOSED', 'OVERTAKEN', 'describe_contex
 
 # %% ../../nbs/engine/engine.ipynb #3eaadfc1
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from ..base.errors import Cancelled, ContextTooLong, FirewingError, RequestError
+from ..base.errors import Cancelled, ContextTooLong, DeviceError, FirewingError, RequestError, device_errors
 from ..base.progress import Progress, Tracker, no_progress
 from ..checkpoint.catalog import Catalog, require_unchanged
 from .drafters import Drafters
@@ -131,7 +131,15 @@ class Engine:
         """A block that may run the network, and that stops at the next layer once `cancelled()` is true."""
         self._cancelled = cancelled
         try:
-            yield
+            with device_errors(), ExitStack() as last:
+                last.callback(lambda: forked() or mx.synchronize())  # queued work may fail yet
+                yield
+        except DeviceError:
+            self.prefixes.running = None
+            self.cache.prefetcher.means.clear()
+            with suppress(RuntimeError):  # the work behind it may have failed too
+                mx.synchronize()
+            raise
         except FirewingError:
             self.require_unchanged()  # the cause, rather than what came of it
             raise

@@ -29,6 +29,7 @@ from ..base.host import format_size, free_bytes, parse_size, state_folder
 from ..base.progress import Progress, no_progress
 from .prefix_cache import Snapshot, kv_caches
 from ..models.state import KVCache, LayerCache, SpillingKVCache, State, capacity_for
+from ..ops.backend import on_host
 
 # %% ../../nbs/engine/prefix_files.ipynb #70162d5b
 USUAL_CAP, VARIABLE = "10GB", "FIREWING_KEEP_PREFIXES"
@@ -248,7 +249,7 @@ def _values(rows: KVCache, span: range) -> np.ndarray:
     """[rows, heads, width]"""
     if isinstance(rows, SpillingKVCache):
         return np.array(rows.rows(np.array(span, np.int64)), copy=False).swapaxes(0, 1)
-    return np.array(rows.buffer, copy=False)[:, span.start : span.stop].swapaxes(0, 1)
+    return on_host(rows.buffer)[:, span.start : span.stop].swapaxes(0, 1)
 
 
 def _fill(rows: KVCache, span: range, wanted: range, reader: PartReader, state: State) -> None:
@@ -273,7 +274,7 @@ class PendingFile(NamedTuple):
         return sum(parts) + SUM_BYTES * len(parts)
 
     def write(self, folder: PrefixFolder) -> None:
-        arrays = chain(starmap(_values, self.spans), (np.array(array, copy=False) for array in self.arrays))
+        arrays = chain(starmap(_values, self.spans), map(on_host, self.arrays))
         with folder.new_file(self.name) as file:
             write_parts(file, self.name, self.preamble, arrays)
 
@@ -325,7 +326,7 @@ class StateFiles:
         spans = [(rows, _span(rows, end - self.lag, snapshot.tokens)) for rows in kv_caches(state) if self.lag]
         header = dict(layers=layers, tokens=snapshot.tokens, position_shift=snapshot.position_shift)
         header["rows"] = [(span.start, span.stop) for _, span in spans]
-        header["arrays"] = [(array.shape, np.array(array, copy=False).dtype.name) for array in arrays]
+        header["arrays"] = [(array.shape, on_host(array).dtype.name) for array in arrays]
         name = f"{end}-{hashes_at(self.key, self.tokens, [end])[end]}.mark"
         return PendingFile(name, preamble_of(header), spans, arrays)
 

@@ -20,6 +20,7 @@ from ..chat.prompts import Prompt, checked_ids
 from ..engine.generate import prefill_passes
 from ..engine.scoring import logit_rows
 from ..engine.threads import exclusive
+from ..ops.backend import on_host
 
 # %% ../../nbs/lab/inside.ipynb #9b510eff
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def look_inside(model: Model, prompt: Prompt, layers: Sequence[int] | None = Non
         if number in layers:
             layer = network.layers[number]
             for array, rows in zip(arrays, (layer.router_logits(x), *layer.route(x), streams), strict=True):
-                array[layers.index(number), done : done + len(x)] = np.array(rows, copy=False).reshape(len(x), -1)
+                array[layers.index(number), done : done + len(x)] = on_host(rows).reshape(len(x), -1)
 
     with engine.serving():
         for output in prefill_passes(engine, ids, network.new_state(), reserved, watch=watch):

@@ -21,6 +21,7 @@ from .parts import MLP, Linear, Norm, Table, parameter
 from .rotary import Rotary, rope_settings, text_positions
 from .state import GROWTH, Held, KVCache, LayerState, capacity_for
 from ..ops.attention import span_attention
+from ..ops.backend import on_host
 from ..ops.matmul import matrix_rows
 from ..ops.mixture import middle_mean
 from ..ops.rowwise import rope
@@ -205,10 +206,10 @@ class Selector(nn.Module):
     def __call__(self, hidden: mx.array, anchor: int, candidates: np.ndarray) -> list[np.ndarray]:
         """Each row's edges [predecessor, candidate], for candidates [rows, count]."""
         rows, count = candidates.shape
-        before = np.array(self.predecessor_codebook.rows(np.append(anchor, candidates[:-1])))
-        after = np.array(self.successor_codebook.rows(candidates.ravel())).reshape(rows, count, -1)
+        before = on_host(self.predecessor_codebook.rows(np.append(anchor, candidates[:-1])))
+        after = on_host(self.successor_codebook.rows(candidates.ravel())).reshape(rows, count, -1)
         pairs = zip(np.split(before, range(1, len(before), count)), after, strict=True)
-        return [a * z @ b.T for (a, b), z in zip(pairs, np.array(self.hidden_projection(hidden)), strict=True)]
+        return [a * z @ b.T for (a, b), z in zip(pairs, on_host(self.hidden_projection(hidden)), strict=True)]
 
 # %% ../../nbs/models/dflash.ipynb #d7624d74
 def _footprint(c: DFlashConfig, streams: int) -> WorkingBytes:

@@ -15,7 +15,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..ops.attention import gated_delta, quantize_kv, sparse_attention
-from ..ops.backend import cpu_kernels
+from ..ops.backend import cpu_kernels, on_host
 from ..ops.rowwise import KV_TYPES, kv_row_bytes
 
 # %% ../../nbs/models/state.ipynb #f1a4354f
@@ -259,14 +259,14 @@ class SpillingKVCache(KVCache):
         super().write(first, new if done == len(new) else new[:done], min(capacity, resident))
         while done < len(new):
             number, row = divmod(first + done - resident, GROWTH)
-            rows = np.array(self.stored(new[done : (done := done + GROWTH - row)]))
+            rows = np.array(on_host(self.stored(new[done : (done := done + GROWTH - row)])))
             file.write(self._own_page(number, row).offset + row * self.row_bytes, rows)
         return self.buffer
 
     def rows(self, positions: np.ndarray) -> mx.array:
         """[heads, len(positions), width] for ascending positions."""
         file, resident = self.overflow.pages, self.overflow.resident
-        held, near = np.array(self.buffer, copy=False).swapaxes(0, 1), np.searchsorted(positions, resident)
+        held, near = on_host(self.buffer).swapaxes(0, 1), np.searchsorted(positions, resident)
         rows = np.empty((len(positions), *held.shape[1:]), held.dtype)
         rows[:near] = held[positions[:near]]
         if near < len(positions):

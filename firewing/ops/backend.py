@@ -3,8 +3,8 @@
 # %% auto #0
 __all__ = ['MAX_THREADS', 'ROUNDING', 'HAS_METAL', 'WIRINGS', 'MIN_QUEUE_BYTES', 'MOST_WORK', 'queue', 'thread_count',
            'extension', 'backends', 'current_backend', 'cpu_kernels', 'on_metal', 'using', 'working_set',
-           'raising_the_working_set', 'can_wire', 'wire_memory', 'queue_limit', 'finish', 'submit', 'enqueue',
-           'chunk_length', 'even_chunks', 'chunks', 'in_chunks']
+           'raising_the_working_set', 'can_wire', 'wire_memory', 'queue_limit', 'finish', 'on_host', 'submit',
+           'enqueue', 'chunk_length', 'even_chunks', 'chunks', 'in_chunks']
 
 # %% ../../nbs/ops/backend.ipynb #c52d3729
 import os
@@ -18,6 +18,7 @@ from importlib import import_module
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from ..base.errors import RequestError, quoted
 from ..base.host import ON_MAC, core_count, format_size
@@ -151,6 +152,12 @@ def finish(*results: Any) -> None:
     """Wait for these, which are the last work to be queued."""
     kernels.finish(results) if (kernels := cpu_kernels()) else mx.eval(*results)
     queue.queued = 0
+
+
+def on_host(array: Any) -> np.ndarray:
+    """A result's values. NumPy would wait for them too, but it swallows MLX's error, and then reads what is there."""
+    mx.eval(array)
+    return np.asarray(array)
 
 
 def submit(*results: Any) -> None:

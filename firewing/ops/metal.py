@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..base.errors import RequestError
+from ..base.errors import RequestError, device_errors
 from ..base.host import kernel_source as source
 from .cases import TOLERANCE, Case, difference
 from .rowwise import KV_GROUP, KV_TYPES, kv_row_bytes
@@ -81,7 +81,10 @@ def words(*sizes: int) -> mx.array:
 def passes(name: str, case: Callable[[], Case]) -> bool:
     """Whether a kernel compiles, and gives what it should. If not, warns."""
     try:
-        if (error := difference(case())) <= TOLERANCE:
+        with device_errors():
+            mx.synchronize()
+            mx.eval(found := case())
+        if (error := difference(found)) <= TOLERANCE:
             return True
         fault = f"is wrong by {error:.2g} of the largest value"
     except (RuntimeError, ValueError, OSError) as cause:

@@ -13,7 +13,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..base.errors import BudgetError, ContextTooLong, FirewingError, ReadError, RequestError, quoted
+from firewing.base.errors import (
+    BudgetError,
+    ContextTooLong,
+    DeviceError,
+    FirewingError,
+    ReadError,
+    RequestError,
+    quoted,
+)
 from ..engine.reply import Piece, Reply
 
 Json = dict[str, Any]
@@ -115,6 +123,8 @@ def api_error(error: Exception, context: int = 0) -> ApiError:
         return Overflow(error, context)
     if isinstance(error, RequestError):
         return ApiError(400, str(error))
+    if isinstance(error, DeviceError):
+        return ApiError(503, str(error), "gpu_failed")
     if isinstance(error, ReadError):
         message = "The model's files have changed or cannot be read. Restart the server."
         return ApiError(503, message, "model_unreadable")

@@ -163,7 +163,7 @@ class ColdExperts:
     def __init__(self, shape: tuple[int, ...], activation: str, format: tuple[Any, ...]) -> None:
         _, width, hidden, top = shape
         self.expert = Expert(*(matrix_in(format, *it) for it in ((hidden, width), (hidden, width), (width, hidden))))
-        self.store, self.capacity, self.spare = SimpleNamespace(top=top), 0, PROMPT_SLOTS - top
+        self.store, self.capacity, self.spare = SimpleNamespace(top=top), PROMPT_SLOTS, PROMPT_SLOTS - top
         self.resident, self.activation, self.needed = False, activation, list[int]()
 
     def waves(self, layer: int, first: int, **_: Any) -> Iterator[dict[int, Expert]]:

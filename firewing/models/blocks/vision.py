@@ -21,6 +21,7 @@ from ..config import Config, read_config, require, require_settings
 from ..families import Medium, Shape, Shapes, stored_shapes
 from ..parts import Affine, parameter
 from ...ops.attention import span_attention
+from ...ops.backend import on_host
 from ...ops.matmul import linear, matrix_rows
 from ...ops.rowwise import activate, rms_norm, rope
 from ...ops.weights import Matrix
@@ -221,7 +222,7 @@ class VisionTower(nn.Module):
                     block(still, angles)
                 del block
             for merged in map(part("merger"), (strip for still in stills for strip in still)):
-                result[done : (done := done + len(merged))] = np.array(merged)
+                result[done : (done := done + len(merged))] = on_host(merged)
             del stills, still, merged
         progress("Looking at a picture", 1, 1)
         return result
