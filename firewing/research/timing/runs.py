@@ -129,7 +129,7 @@ def _samples(job: Job, report: Callable[..., None]) -> Iterator[dict[str, Any]]:
             reply = whole_reply(model, prompt, **options)
             began = began if run else time.perf_counter()
             cached = kept and (ON_MAC or engine_of(model).cache.reader.buffered)
-            sample = {"start": "warm" if run else "cached" if cached else "cold", "mode": reply.mode}
+            sample: dict[str, Any] = {"start": "warm" if run else "cached" if cached else "cold", "mode": reply.mode}
             sample |= {"forced": any(name.startswith("force") and value is not None for name, value in options.items())}
             sample |= {"load_seconds": loading, "prompt_tokens": len(reply.prompt_ids), "tokens": len(reply.token_ids)}
             sample |= {"output_sha256": hashlib.sha256(json.dumps(reply.token_ids).encode()).hexdigest()}
