@@ -5,7 +5,7 @@ __all__ = ['CHUNK_TOKENS', 'MOST_TOKENS', 'MOST_BYTES', 'DAY', 'Texts', 'HEAD_RO
            'EXTRA_EIGHTHS', 'SEARCH_COLUMNS', 'DAMPING', 'PRIOR', 'EQUALIZATION', 'DENSE_PRIOR', 'DENSE_TOKENS',
            'calibration_texts', 'chosen_texts', 'Activations', 'record_activations', 'allocate_bits', 'hessian_of',
            'error_feedback', 'trellis_matrix', 'LayerQuantizer', 'CalibratedAffine', 'watch_inputs', 'CompactOptions',
-           'Quantizers', 'model_quantizers']
+           'Quantizers', 'quantizers']
 
 # %% ../../nbs/packing/compact.ipynb #12c036b8
 import json
@@ -305,14 +305,12 @@ class CompactOptions:
 
 # %% ../../nbs/packing/compact.ipynb #65342f57
 class Quantizers(NamedTuple):
-    """Each takes the path of a weight."""
-
-    experts: Callable[[str], LayerQuantizer]
+    experts: Callable[[str], LayerQuantizer]  # by path
     dense: dict[str, Callable[[], Affine]]
 
 
 @contextmanager
-def model_quantizers(
+def quantizers(
     weight_map: WeightMap, options: CompactOptions, folder: Path, budget: int | None, progress: Progress = no_progress
 ) -> Iterator[Quantizers]:
     """The quantizers of a model. The activations go to an unnamed file in `folder`."""

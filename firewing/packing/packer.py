@@ -35,16 +35,8 @@ from ..engine.threads import exclusive
 from ..loading.layout import Layout
 from ..loading.weight_map import WeightMap, read_weight_map
 from ..ops.weights import Encoding
-from . import writer
-from firewing.packing.compact import (
-    DEFAULT_BITS,
-    LEAST_BITS,
-    MOST_BITS,
-    CompactOptions,
-    Quantizers,
-    chosen_texts,
-    model_quantizers,
-)
+from . import compact, writer
+from .compact import DEFAULT_BITS, LEAST_BITS, MOST_BITS, CompactOptions, Quantizers, chosen_texts
 from .writer import LOSSLESS, Codec, Unit
 from ..storage.formats.affine import BIT_WIDTHS
 from ..storage.formats.format import FLOAT_FORMATS
@@ -112,7 +104,7 @@ def _expert_units(weight_map: WeightMap, codec: Codec, quantizers: Quantizers | 
 
 
 def _table_units(weight_map: WeightMap, codec: Codec) -> Iterator[Unit]:
-    layout = weight_map.layout
+    layout, codec = weight_map.layout, codec._replace(bits=8)  # whatever the dense matrices have
     for table, spec in weight_map.specs.items():
         if spec.kind != "table" or (table == "embed_tokens.weight" and weight_map.network.tied):
             continue
@@ -131,9 +123,8 @@ def _kept_exact(layout: Layout, path: str) -> bool:
 
 
 def _is_float_matrix(layout: Layout, path: str) -> bool:
-    if not ((it := layout.find(path)) and it.nbytes and path.endswith(".weight")):
-        return False
-    return it.dtype in FLOAT_FORMATS and len(it.shape) == 2 and not layout.holds_two(path)
+    it = layout.find(path) if path.endswith(".weight") and not layout.holds_two(path) else None
+    return it is not None and it.dtype in FLOAT_FORMATS and len(it.shape) == 2 and it.nbytes > 0
 
 
 def _dense_unit(layout: Layout, path: str, codec: Codec) -> Unit:
@@ -163,15 +154,13 @@ def narrowed_paths(weight_map: WeightMap, bits: int) -> list[str]:
 DENSE_FILE_BYTES = 10**9
 
 
-def plan_files(
-    weight_map: WeightMap, recipe: Recipe, quantizers: Quantizers | None = None, dense_bits: int = DENSE_BITS
-) -> dict[str, list[Unit]]:
+def plan_files(weight_map: WeightMap, recipe: Recipe, quantizers: Quantizers | None = None) -> dict[str, list[Unit]]:
     """The data files of a pack, and the units of each."""
     apart = [*_expert_units(weight_map, recipe.experts, quantizers), *_table_units(weight_map, recipe.rest)]
     taken, files, size = {name for unit in apart for name in unit.entry["tensors"]}, list[list[Unit]](), math.inf
     for path in sorted(path for path, tensor in weight_map.layout.tensors.items() if tensor.name not in taken):
-        calibrated = quantizers.dense.get(path) if quantizers else None
-        unit = _dense_unit(weight_map.layout, path, recipe.rest._replace(bits=dense_bits, calibrated=calibrated))
+        codec = recipe.rest._replace(calibrated=quantizers.dense.get(path)) if quantizers else recipe.rest
+        unit = _dense_unit(weight_map.layout, path, codec)
         if (size := size + unit.source_bytes) > DENSE_FILE_BYTES:
             files.append([])
             size = unit.source_bytes
@@ -209,8 +198,7 @@ def _earlier_work(out: Path) -> tuple[Entry, dict[str, Entry]]:
         except CheckpointError as cause:
             raise RequestError(f"{out} is not empty, and not a pack that can be mended. Name a new folder.") from cause
         job = {key: getattr(done, key) for key in ("version", "format", "norms", "fitting", "dense_bits")}
-        job["lock"] = lock
-        files = done.files
+        job["lock"], files = lock, done.files
     return job, {file["name"]: file for file in files}
 
 # %% ../../nbs/packing/packer.ipynb #e8b46ff9
@@ -365,21 +353,21 @@ def pack(
 ) -> Packed:
     """Write a pack of a checkpoint folder, or finish one that was interrupted."""
     check_dense_bits(format := check_format(format), dense_bits)
-    recipe, options, dense_bits = RECIPES[format], None, int(dense_bits or DENSE_BITS)
+    options, dense_bits = None, int(dense_bits or DENSE_BITS)
+    recipe = RECIPES[format]._replace(rest=RECIPES[format].rest._replace(bits=dense_bits))
     try:
         weight_map = read_weight_map(source, norms)
         needed = trimmed_footprint() + WRITING_BYTES + 6 * weight_map.expert_store().slot_bytes
         narrowed = narrowed_paths(weight_map, dense_bits) if dense_bits < CALIBRATED_BELOW else []
         if format == "compact":
-            options = fitting or CompactOptions()
-            options = replace(options, dense=narrowed if options.texts else ())
+            options = replace(fitting or CompactOptions(), dense=narrowed if fitting and fitting.texts else ())
             needed += options.memory_bytes(weight_map)
             recipe = recipe._replace(experts=Codec("trellis", int(8 * options.bits)))
         if budget and budget < needed:
             raise BudgetError(f"{too_small(budget, needed, 'packing this model')}.")
-        with model_quantizers(weight_map, options, out, budget, progress) if options else nullcontext() as quantizers:
-            job = PackJob(weight_map, out, format, options, dense_bits)
-            return job.run(plan_files(weight_map, recipe, quantizers, dense_bits), progress, sibling)
+        job = PackJob(weight_map, out, format, options, dense_bits)
+        with compact.quantizers(weight_map, options, out, budget, progress) if options else nullcontext() as quantizers:
+            return job.run(plan_files(weight_map, recipe, quantizers), progress, sibling)
     except OSError as cause:
         remedy = "Free some space" if cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Put that right"
         raise FirewingError(

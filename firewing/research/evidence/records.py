@@ -165,7 +165,7 @@ def new_evidence(
     model = describe_model(folder)
     if is_pack(folder):
         lock, manifest = read_lock(folder / SOURCE_LOCK_FILE), hashlib.sha256((folder / MANIFEST_FILE).read_bytes())
-        model["pack"] = {"format": read_manifest(folder).format, "manifest": manifest.hexdigest()}
+        model["pack"] = {"format": read_manifest(folder).kind, "manifest": manifest.hexdigest()}
         model["source"] = {"name": lock.model, "revision": lock.revision, "lock": lock.digest}
     return Evidence(experiment, kind, command, model, [dict(sample) for sample in samples], **details)
 

@@ -24,7 +24,7 @@ def packs_of(source: Path, packs: str | Path, formats: Iterable[str]) -> dict[st
     for format, folder in finished.items():
         lock = lock or make_lock(source)
         source_lock = read_lock(folder / SOURCE_LOCK_FILE)
-        if read_manifest(folder).format != format or weights_of(source_lock) != weights_of(lock):
+        if read_manifest(folder).kind != format or weights_of(source_lock) != weights_of(lock):
             raise FirewingError(f"{folder} is not the {format} pack of {source}. Name another folder for the packs.")
     for format in (format for format in folders if format not in finished):
         pack_model(source, folders[format], format)

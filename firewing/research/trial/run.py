@@ -313,20 +313,15 @@ NARROW_BITS = 6
 def _dense_bits(trial: Trial) -> str:
     if not packer.is_quantizing((setup := trial.setup).format):
         return "not run: it needs a quantizing --format"
-    narrow, found = copy(trial), dict[int, list[str]]()
-    _pack(narrow, NARROW_BITS, trial.model)
+    _pack(narrow := copy(trial), NARROW_BITS, trial.model)
     _check_files(trial)
-    for bits, it in ((DENSE_BITS, trial), (NARROW_BITS, narrow)):
-        found[bits] = ["not timed" if "decode" in setup.skip else _decode(it)]
-        found[bits] += ["not scored" if "score" in setup.skip else _score(it)]
-    line = ". ".join(f"{bits} bits: {'; '.join(parts)}" for bits, parts in found.items())
-    if trial.reference and "score" not in setup.skip:
-        wide, narrower = (_scored(it, trial.reference) for it in (trial, narrow))
-        means, change = (
-            (figures(it)["divergence_mean"] for it in (wide, narrower)),
-            interval(narrower, "divergence", wide),
-        )
-        line += ". Divergence {:.2g} and {:.2g}, a change of {:+.2g} to {:+.2g} (95%)".format(*means, *change)
+    steps, both = [step for step in ("decode", "score") if step not in setup.skip], (trial, narrow)
+    found = ["; ".join(STEPS[step](it) for step in steps) or "packed" for it in both]
+    line = f"{DENSE_BITS} bits: {found[0]}. {NARROW_BITS} bits: {found[1]}"
+    if trial.reference and "score" in steps:
+        scores = [_scored(it, trial.reference) for it in both]
+        line += ". Divergence {:.2g} and {:.2g}, ".format(*(figures(it)["divergence_mean"] for it in scores))
+        line += "a change of {:+.2g} to {:+.2g} (95%)".format(*interval(scores[1], "divergence", scores[0]))
     return line
 
 
