@@ -18,7 +18,7 @@ from firewing.base.errors import FirewingError
 from firewing.base.files import settings
 from firewing.cli.evidence import score
 from firewing.cli.trial import cases
-from firewing.ops.backend import working_set
+from firewing.ops.backend import can_wire
 from firewing.research.evidence.records import EvidenceError, all_evidence
 from firewing.research.gates.fidelity import figures
 from firewing.research.gates.verdicts import gate_table
@@ -84,15 +84,15 @@ def test_from_the_evaluation_set_to_an_audited_bundle(tmp_path, skipping):
     assert firewing_json("audit", tmp_path / "sent.zip") == report
 
 
-def test_each_wiring_is_timed_in_turn_where_there_is_metal(setup, monkeypatch):
+def test_each_wiring_is_timed_in_turn_where_memory_can_be_wired(setup, monkeypatch):
     def run_job(job, on_sample):
         speed = {"dense": 3, "0": 2, "1": 4}[job.env["FIREWING_WIRED"]]
         on_sample(real | {"decode_tokens_per_second": speed})
         return Outcome()
 
-    assert outcomes(only(setup, "wiring"))["wiring"].startswith("not run") or working_set()
+    assert outcomes(only(setup, "wiring"))["wiring"].startswith("not run") or can_wire()
     real = run_fresh(setup.source, None, 4, max_tokens=2)
-    monkeypatch.setattr(run, "working_set", lambda: 10**10)
+    monkeypatch.setattr(run, "can_wire", lambda: True)
     monkeypatch.setattr(run, "run_job", run_job)
     found = outcomes(only(setup, "wiring", budget=2 * 10**9))["wiring"]
     assert found == "FIREWING_WIRED=dense at 3, FIREWING_WIRED=0 at 2, FIREWING_WIRED=1 at 4 tokens/s"

@@ -23,7 +23,7 @@ from ...base.progress import Progress, no_progress
 from ...checkpoint import lock as locks
 from ...checkpoint.manifest import DENSE_BITS, SOURCE_LOCK_FILE, read_manifest
 from ...loading.weight_map import read_weight_map
-from ...ops.backend import WIRINGS, working_set
+from ...ops.backend import WIRINGS, can_wire
 from ...packing import packer
 from ...packing.packer import pack_model
 from ..evidence.records import Evidence, all_evidence, describe_model, new_evidence, save_evidence
@@ -272,8 +272,8 @@ def _first_token(trial: Trial) -> str:
 
 
 def _wiring(trial: Trial) -> str:
-    if not working_set():
-        return "not run: only Metal wires memory"
+    if not can_wire():
+        return "not run: wiring needs macOS 15 or later, outside a virtual machine"
     (job, about), turns = _bench(trial, longest_prompt=128, longest_answer=128), list(WIRINGS) * COLD_RUNS
     jobs = [replace(job, env={"FIREWING_WIRED": wiring}) for wiring in turns]
     samples = trial.measure("wiring", about | {"turns": turns}, lambda done: jobs[len(done) :], len(jobs)).samples
