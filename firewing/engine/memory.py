@@ -6,7 +6,6 @@ __all__ = ['DRIVER_BYTES', 'STEP', 'SECONDS', 'QUIET_LOOKS', 'WARN_SHARE', 'NORM
 
 # %% ../../nbs/engine/memory.ipynb #9282be3c
 import ctypes
-import math
 import time
 import warnings
 from bisect import bisect_left
@@ -45,7 +44,7 @@ from firewing.engine.memory_plan import (
 from .prefix_cache import PrefixCache
 from .threads import REENTERED, exclusive
 from ..loading.weight_map import WeightMap
-from ..ops.backend import cpu_kernels, raising_the_working_set, wire_memory, working_set
+from ..ops.backend import cpu_kernels, wire_memory, working_set
 from ..storage.cache import ExpertCache
 from ..storage.experts import QUEUED_ROWS
 from ..storage.policy import LEAST_SLOTS
@@ -71,7 +70,8 @@ def budget_here(budget: int | None, process: int) -> int:
         return usual if budget is None else budget
     if budget and budget > most:
         cause = f"The budget is lowered to Metal's working set, which is {format_size(most)}."
-        warnings.warn(f"{cause} {raising_the_working_set(budget)}", stacklevel=2)
+        remedy = f"`sudo sysctl iogpu.wired_limit_mb={-(-budget // 2**20)}` raises it to {format_size(budget)}"
+        warnings.warn(f"{cause} {remedy} until a restart.", stacklevel=2)
     return min(most, budget or max(usual, psutil.virtual_memory().total * 2 // 3))
 
 
@@ -101,8 +101,7 @@ def mac_pressure() -> int:
 
 class Pressure:
     def __init__(self) -> None:
-        self.looked, self.swap = time.monotonic(), psutil.swap_memory().used
-        self.allowed, self.gave = 2**62, -math.inf
+        self.looked, self.swap, self.allowed, self.gave = time.monotonic(), psutil.swap_memory().used, 2**62, 0.0
 
     def allowance(self, held: int, planned: int) -> int:
         """The most bytes for a cache that holds so many, and is planned so many. It looks once a second at most."""

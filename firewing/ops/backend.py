@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['MAX_THREADS', 'ROUNDING', 'HAS_METAL', 'WIRINGS', 'MIN_QUEUE_BYTES', 'MOST_WORK', 'queue', 'thread_count',
-           'extension', 'backends', 'current_backend', 'cpu_kernels', 'on_metal', 'using', 'working_set',
-           'raising_the_working_set', 'can_wire', 'wire_memory', 'queue_limit', 'finish', 'on_host', 'submit',
-           'enqueue', 'chunk_length', 'even_chunks', 'chunks', 'in_chunks']
+           'extension', 'backends', 'current_backend', 'cpu_kernels', 'on_metal', 'using', 'working_set', 'can_wire',
+           'wire_memory', 'queue_limit', 'finish', 'on_host', 'submit', 'enqueue', 'chunk_length', 'even_chunks',
+           'chunks', 'in_chunks']
 
 # %% ../../nbs/ops/backend.ipynb #c52d3729
 import os
@@ -21,7 +21,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..base.errors import RequestError, quoted
-from ..base.host import ON_MAC, core_count, format_size
+from ..base.host import ON_MAC, core_count
 
 # %% ../../nbs/ops/backend.ipynb #a44f3d50
 MAX_THREADS = 1024
@@ -107,10 +107,6 @@ WIRINGS = ("dense", "0", "1")  # the dense weights, nothing, the whole budget
 def working_set() -> int | None:
     """The most memory that Metal should be asked for, where there is Metal."""
     return mx.device_info().get("max_recommended_working_set_size") if HAS_METAL else None  # type: ignore[return-value]
-
-
-def raising_the_working_set(size: int) -> str:
-    return f"`sudo sysctl iogpu.wired_limit_mb={-(-size // 2**20)}` raises it to {format_size(size)} until a restart."
 
 
 def can_wire() -> bool:
