@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .sampling import Sampling, distribution, draw
+from .sampling import Sampling, candidates, distribution, draw
 from ..models.decoder import ForwardOutput
 from ..models.state import State
 
@@ -105,10 +105,11 @@ def pick(scores: np.ndarray, sampling: Sampling, proposal: Proposal, row: int, r
     """The target's token for one row of a window."""
     if sampling.temperature == 0:
         return int(scores.argmax())
-    p = distribution(scores, sampling)
     if row < len(proposal.probabilities):
+        p = distribution(scores, sampling)
         return rejection_sample(p, proposal.probabilities[row], proposal.tokens[row], random)
-    return draw(p, random)
+    tokens, probabilities = candidates(scores, sampling)
+    return int(tokens[draw(probabilities, random)])
 
 # %% ../../nbs/engine/speculative.ipynb #0326bf0e
 class AcceptanceRates:
@@ -176,8 +177,8 @@ class WidthChooser:
         speeds = np.cumprod([1, *rates]).cumsum() / self.costs.times(len(rates))
         return int(speeds.argmax()) if speeds.max() > self.MARGIN * speeds[0] else 0
 
-    def add(self, drafts: int, seconds: float) -> None:
+    def add(self, drafts: int, seconds: float, typical: bool = True) -> None:
         """Record how long a window took."""
-        if self.windows:
+        if self.windows and typical:
             self.unfitted.append((drafts, seconds))
         self.windows, self.since_plain = self.windows + 1, self.since_plain + 1 if drafts else 0

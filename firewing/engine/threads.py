@@ -7,7 +7,7 @@ __all__ = ['FORKED', 'Item', 'REENTERED', 'forked', 'exclusive', 'holds_lock', '
 import os
 import threading
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -37,10 +37,11 @@ def exclusive() -> Iterator[None]:
     """A block in which no other thread works with a model. A generator must not yield from inside it."""
     if forked():
         raise RequestError(FORKED)
-    with _lock:
-        device = mx.default_device().type
-        with mx.stream(_queue(mx.DeviceType.cpu)), mx.stream(_queue(device)):
-            yield
+    with _lock, ExitStack() as undo:
+        for device in (mx.DeviceType.cpu, mx.default_device().type):
+            undo.callback(mx.set_default_stream, mx.default_stream(mx.Device(device)))
+            mx.set_default_stream(_queue(device))
+        yield
 
 
 def holds_lock() -> bool:

@@ -6,7 +6,7 @@ __all__ = ['LAZY_ROWS', 'BeforeExperts', 'Layer', 'run_layer', 'next_blocks', 'W
 
 # %% ../../nbs/models/decoder.ipynb #783ce06c
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,11 +14,11 @@ import numpy as np
 
 from .attention import sliding_capacity
 from .config import MoEConfig
-from .parts import Embedding, Experts, Kind, Linear, Norm, Predictor
+from .parts import Embedding, Experts, Kind, Linear, Norm
 from .rotary import Rotary, text_positions
 from .state import BLOCK_ROWS, LayerState, Overflow, Rows, State, arrays_of, kv_cache_of
-from ..ops.backend import MIN_QUEUE_BYTES, cpu_kernels, finish, queue_limit, submit
-from ..ops.fusing import fused, run_over_caches
+from ..ops.backend import MIN_QUEUE_BYTES, cpu_kernels, finish, on_metal, queue_limit, submit
+from ..ops.fusing import fused, replayed, run_over_caches
 from ..ops.matmul import matrix_rows
 from ..ops.mixture import route
 
@@ -33,6 +33,8 @@ class BeforeExperts(NamedTuple):
 
 class Layer(nn.Module):
     plain = False  # whether `attend` needs only the rows' angles and spans, and a whole KV cache
+    recurrent = False  # whether it needs nothing of the rows, and its state has fixed shapes
+    shared: Any = None  # a method from the experts' input to what `finish` adds to their mixture, if it adds any
 
     def __init__(self, c: MoEConfig) -> None:
         super().__init__()
@@ -65,9 +67,9 @@ class Layer(nn.Module):
     def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
         raise NotImplementedError
 
-    def second_half(self, before: BeforeExperts, predict_next: Predictor | None = None) -> mx.array:
-        """The experts and `finish` for a few rows. A layer with work that needs no router can start it here."""
-        return self.finish(before, self.experts(before.x, *self.route(before.x), predict_next))
+    def close(self, before: BeforeExperts, mixed: mx.array) -> mx.array:
+        """`finish`, for a mixture to which `shared` has been added."""
+        return self.finish(before, mixed)
 
 # %% ../../nbs/models/decoder.ipynb #cfefea25
 class _CapturedCache(NamedTuple):
@@ -93,6 +95,34 @@ def _attend_by_replay(layer: Layer, stream: mx.array, rows: Rows, state: LayerSt
 
     return BeforeExperts(*run_over_caches(layer, work, [stream, rows.cos, rows.sin, rows.spans], [keys, values]))
 
+# %% ../../nbs/models/decoder.ipynb #2c45252e
+def _routed(layer: Layer, x: mx.array) -> tuple[mx.array, ...]:
+    return *layer.route(x), layer.shared and layer.shared(x)
+
+
+def _recurrent_half(layer: Layer, stream: mx.array, fields: list[dict[str, Any]], tentative: bool) -> Any:
+    state, unknown = layer.new_state(), [cast(Any, None)] * 7
+    for memory, own in zip(state.values(), fields, strict=True):
+        vars(memory).update(own)
+    before = layer.attend(stream, Rows(*unknown, tentative), state)  # type: ignore[call-arg]
+    return [*before], _routed(layer, before.x), [vars(memory) for memory in state.values()]
+
+
+def _first_half(layer: Layer, stream: mx.array, rows: Rows, state: LayerState) -> tuple[Any, ...]:
+    """For a few rows: what waits for the experts, their indices and weights, and a call that gives `shared`."""
+    if not on_metal():
+        before = (_attend_by_replay if layer.plain else type(layer).attend)(layer, stream, rows, state)
+        return before, *layer.route(before.x), lambda: layer.shared(before.x)
+    if layer.recurrent:
+        fields, key = [vars(memory) for memory in state.values()], (len(stream), rows.tentative)
+        parts, (indices, weights, shared), new = replayed(layer, key, _recurrent_half, stream, fields, rows.tentative)
+        for own, changed in zip(fields, new, strict=True):
+            own.update(changed)
+        return BeforeExperts(*parts), indices, weights, lambda: shared
+    before = layer.attend(stream, rows, state)
+    indices, weights, shared = replayed(layer, len(stream), _routed, before.x)
+    return before, indices, weights, lambda: shared
+
 # %% ../../nbs/models/decoder.ipynb #9d2c6fb6
 LAZY_ROWS = 8
 
@@ -105,8 +135,9 @@ def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks:
     """Take `streams`, one array for each block of rows, through a layer, in place. Returns the router's input."""
     eager, predict_next = len(blocks[0].ids) > LAZY_ROWS, None if following is None else following.chosen
     if not eager and len(blocks) == 1:
-        before = (_attend_by_replay if layer.plain else type(layer).attend)(layer, streams[0], blocks[0], state)
-        streams[0] = layer.second_half(before, predict_next)
+        before, indices, weights, shared = _first_half(layer, streams[0], blocks[0], state)
+        plus = [shared] if layer.shared else []
+        streams[0] = layer.close(before, layer.experts(before.x, indices, weights, predict_next, *plus))
         return before.x
     for i, rows in enumerate(blocks):
         streams[i] = layer.attend(streams[i], rows, state)

@@ -3,11 +3,10 @@
 # %% auto #0
 __all__ = ['Function', 'RESHAPES', 'FORMULAS', 'REDUCTIONS', 'verdicts', 'FUSED_ROWS', 'flatten', 'unflatten', 'fused',
            'run_over_caches', 'drop_graphs', 'Node', 'Unfusable', 'Index', 'strides_of', 'through_view', 'view_of',
-           'FusedKernel', 'fuse', 'graph_break', 'Call', 'Step', 'Program', 'run_fused']
+           'FusedKernel', 'fuse', 'graph_break', 'Call', 'Step', 'Program', 'run_fused', 'replayed']
 
 # %% ../../nbs/ops/fusing.ipynb #3529232c
 import math
-import threading
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,10 +17,12 @@ from typing import Any, NamedTuple, TypeVar
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx.utils import tree_flatten
 
 from . import metal
 from .backend import cpu_kernels, on_metal
-from .metal import LANES, Launch, prepare
+from .metal import LANES, Launch, prepare, words
+from .rowwise import tracer
 
 # %% ../../nbs/ops/fusing.ipynb #8e2df06b
 def flatten(result: Any) -> list[mx.array]:
@@ -112,6 +113,9 @@ FORMULAS = {
     "Sigmoid": "firewing::sigmoid({})",
     "LogAddExp": "firewing::log_add_exp({}, {})",
     "Exp": "metal::precise::exp({})",
+    "Abs": "metal::max({0}, -{0})",
+    "Maximum": "{0} < {1} ? {1} : {0}",
+    "Sign": "float({0} > 0.0f) - float({0} < 0.0f)",
 }
 # Of a sum and of a maximum, by MLX's numbers for them: the start, one step, and the step across a SIMD group.
 REDUCTIONS = {2: ("0.0f", "{} + {}", "simd_sum"), 5: ("firewing::lowest()", "metal::max({}, {})", "simd_max")}
@@ -126,12 +130,13 @@ def strides_of(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def through_view(at: Index, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Index:
-    """From an index into an array of this shape, to the index into the array that it is a view of."""
+def through_view(at: Index, shape: Sequence[int], strides: Sequence[int], offset: int = 0, text: str = "") -> Index:
+    """From an index into an array of this shape, to one into the array that it is a view of. `text` is the offset's."""
     axes = [axis for axis in zip(strides_of(shape), shape, strides, strict=True) if axis[1] > 1 and axis[2]]
-    terms = [f"{at.text} / {inner}u % {size}u * {stride % 2**32}u" for inner, size, stride in axes]
+    within = {inner: f" % {size}u" * (inner * size < math.prod(shape)) for inner, size, _ in axes}
+    terms = [f"{at.text} / {inner}u{within[inner]} * {stride % 2**32}u" for inner, _, stride in axes]
     threads = sum((at.threads // inner % size * stride for inner, size, stride in axes), 0 * at.threads + offset)
-    return Index(" + ".join([*terms, f"{offset}u"]), threads)
+    return Index(" + ".join([*terms, text or f"{offset}u"]), threads)
 
 
 def view_of(node: Node, source: Sequence[int]) -> tuple[list[int], int] | None:
@@ -153,6 +158,11 @@ class _Writer:
     def __init__(self, nodes: Sequence[Node], known: Collection[str]) -> None:
         self.nodes, self.known, self.numbers = {node.name: node for node in nodes}, known, count()
         self.lines, self.named, self.inputs, self.loops = list[str](), dict[Any, str](), list[str](), 0
+        self.sizes = list[int]()
+
+    def size(self, number: int) -> str:
+        self.sizes.append(number)
+        return f"sizes[{len(self.sizes) - 1}]"
 
     def let(self, kind: str, text: str) -> str:
         if text not in self.named:
@@ -188,7 +198,8 @@ class _Writer:
         if node.operation == "Reduce" and node.arguments[0] in REDUCTIONS and len(node.arguments[1]) == 1:
             return self._reduced(node, at)
         if node.inputs and (view := view_of(node, self.node(node.inputs[0]).shape)):
-            return self.value(node.inputs[0], self.bound(through_view(at, node.shape, *view)))
+            offset = self.size(view[1]) if node.operation == "Slice" and node.arguments[0][0] else ""
+            return self.value(node.inputs[0], self.bound(through_view(at, node.shape, *view, offset)))
         raise Unfusable(node.operation)
 
     def _picked(self, node: Node, at: Index) -> str:
@@ -197,7 +208,8 @@ class _Writer:
         for part, end in zip(parts, accumulate(self.node(part).shape[axis] for part in parts), strict=True):
             strides, start = strides_of(shape := self.node(part).shape), end - self.node(part).shape[axis]
             rest = through_view(at, node.shape, [0 if i == axis else strides[i] for i in range(len(shape))])
-            inside = f"(metal::min(metal::max({along.text}, {start}u), {end - 1}u) - {start}u) * {strides[axis]}u"
+            below = along.text if end == node.shape[axis] else f"metal::min({along.text}, {end - 1}u)"
+            inside = f"(metal::max({below}, {start}u) - {start}u) * {strides[axis]}u"
             threads = rest.threads + (along.threads.clip(start, end - 1) - start) * strides[axis]
             value = self.value(part, self.bound(Index(f"{rest.text} + {inside}", threads)))
             text += value if end == node.shape[axis] else f"{along.text} < {end}u ? {value} : "
@@ -223,6 +235,7 @@ class FusedKernel(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     launch: Launch
+    sizes: tuple[int, ...]
 
 
 @cache
@@ -233,30 +246,24 @@ def fuse(nodes: tuple[Node, ...], known: frozenset[str], wanted: tuple[str, ...]
     for number, name in enumerate(wanted):
         first, size, writer.named = groups, math.prod(writer.node(name).shape), {}
         groups += -(-size // LANES)
-        writer.lines.append(f"if (group < {groups}u) {{")
+        writer.lines.append(f"if (group < {writer.size(groups)}) {{")
         threads = np.arange((groups - first) * LANES).clip(max=size - 1)
-        at = writer.bound(Index(f"metal::min((group - {first}u) * {LANES}u + lane, {size - 1}u)", threads))
+        text = f"metal::min((group - {writer.size(first)}) * {LANES}u + lane, {writer.size(size - 1)})"
+        at = writer.bound(Index(text, threads))
         writer.lines.append(f"out{number}[{at.text}] = {writer.value(name, at)};\nreturn;\n}}")
-    source, inputs = "\n".join(writer.lines), [f"in{i}" for i in range(len(writer.inputs))]
+    source, inputs = "\n".join(writer.lines), [*(f"in{i}" for i in range(len(writer.inputs))), "sizes"]
     outputs = {f"out{i}": writer.node(name).shape or (1,) for i, name in enumerate(wanted)}
     prepared = prepare(f"fused_{zlib.crc32(source.encode()):x}", inputs, outputs, (1, groups), body=source)
-    return FusedKernel(source, tuple(writer.inputs), wanted, prepared)
+    return FusedKernel(source, tuple(writer.inputs), wanted, prepared, tuple(writer.sizes))
 
 # %% ../../nbs/ops/fusing.ipynb #de68016b
-class _Tracer(threading.local):
-    take: Callable[..., Any] | None = None
-
-
-_tracer = _Tracer()
-
-
 @contextmanager
 def _taking(take: Callable[..., Any] | None) -> Iterator[None]:
-    usual, _tracer.take = _tracer.take, take
+    usual, tracer.take = tracer.take, take
     try:
         yield
     finally:
-        _tracer.take = usual
+        tracer.take = usual
 
 
 def graph_break(operation: Function) -> Function:
@@ -264,8 +271,8 @@ def graph_break(operation: Function) -> Function:
 
     @wraps(operation)
     def call(x: mx.array, *constants: Any, **named: Any) -> Any:
-        if _tracer.take:
-            return _tracer.take(lambda given: operation(given, *constants, **named), x)
+        if tracer.take:
+            return tracer.take(lambda given: operation(given, *constants, **named), x)
         return operation(x, *constants, **named)
 
     return call  # type: ignore[return-value]
@@ -303,8 +310,7 @@ def _exported(work: Callable[..., Any], arrays: Sequence[mx.array], calls: list[
         return asked + returned
 
     entries, results = list[dict[str, Any]](), (array for call in calls[:-1] for array in flatten(call.result))
-    with mx.stream(mx.cpu):  # where MLX spells out a norm, which for a GPU is one step of its own
-        mx.export_function(entries.append, elementwise, *(mx.zeros_like(array) for array in (*arrays, *results)))
+    mx.export_function(entries.append, elementwise, *(mx.zeros_like(array) for array in (*arrays, *results)))
     return entries
 
 
@@ -334,7 +340,8 @@ class Step(NamedTuple):
     def inputs(self, known: dict[str, mx.array]) -> list[mx.array]:
         """Adds the kernel's results to what is known."""
         if kernel := self.kernel:
-            known.update(zip(kernel.outputs, kernel.launch([known[name] for name in kernel.inputs]), strict=True))
+            given = [*(known[name] for name in kernel.inputs), words(*kernel.sizes)]
+            known.update(zip(kernel.outputs, kernel.launch(given), strict=True))
         return [it if (it := known[name]).shape == shape else it.reshape(shape) for name, shape in self.wanted]
 
 
@@ -352,14 +359,14 @@ class Program(NamedTuple):
         return inputs
 
 
-verdicts: dict[str, bool] = {}  # by the source of a kernel
+verdicts: dict[Any, bool] = {}  # by the source of a kernel, and its sizes
 
 
 def _agrees(step: Step, known: dict[str, mx.array], call: Call, name: str) -> bool:
-    if step.kernel and step.kernel.source not in verdicts:
+    if step.kernel and (key := (step.kernel.source, step.kernel.sizes)) not in verdicts:
         case = partial(step.inputs, dict(known))
-        verdicts[step.kernel.source] = metal.passes(name, lambda: list(zip(case(), call.inputs, strict=True)))
-    return not step.kernel or verdicts[step.kernel.source]
+        verdicts[key] = metal.passes(name, lambda: list(zip(case(), call.inputs, strict=True)))
+    return not step.kernel or verdicts[key]
 
 
 def _program(work: Callable[..., Any], arrays: Sequence[mx.array], calls: list[Call]) -> Program | None:
@@ -386,22 +393,40 @@ def _program(work: Callable[..., Any], arrays: Sequence[mx.array], calls: list[C
 FUSED_ROWS = 8
 
 
+def _replayable(work: Callable[..., Any], given: Sequence[Any], expected: Any, name: str) -> Callable[..., Any]:
+    compiled = mx.compile(work)
+    try:
+        found = compiled(*given)
+    except (ValueError, RuntimeError):  # it waits for some result
+        return work
+    pairs = zip(*(dict(tree_flatten(it)).values() for it in (found, expected)), strict=True)
+    return compiled if metal.passes(f"program {name}", lambda: [it for it in pairs if it[1] is not None]) else work
+
+
 def _compiled(work: Callable[..., Any], arrays: Sequence[mx.array], calls: list[Call]) -> Callable[..., Any] | None:
     try:
         if not (program := _program(work, arrays, calls)):
             return None
     except Unfusable:
         return None
-    compiled, kind, name = mx.compile(program.__call__), type(calls[-1].result), f"program {work.__qualname__}"
-    agrees = metal.passes(name, lambda: list(zip(compiled(*arrays), calls[-1].inputs, strict=True)))
-    return lambda *given: unflatten(kind, compiled(*given) if agrees else program(*given))
+    compiled, kind = _replayable(program.__call__, arrays, calls[-1].inputs, work.__qualname__), type(calls[-1].result)
+    return lambda *given: unflatten(kind, compiled(*given))
 
 
 def run_fused(programs: dict[Any, Any], work: Callable[..., Any], *arrays: mx.array) -> Any:
     """`work(*arrays)`, by a program that is kept in `programs`."""
-    if _tracer.take or not 0 < len(arrays[0]) <= FUSED_ROWS:
+    if tracer.take or not 0 < len(arrays[0]) <= FUSED_ROWS:
         return work(*arrays)
     if (key := tuple([(array.shape, array.dtype) for array in arrays])) in programs:
         return (programs[key] or work)(*arrays)
     programs[key] = _compiled(work, arrays, calls := _calls(work, arrays))
     return calls[-1].result
+
+# %% ../../nbs/ops/fusing.ipynb #92f70448
+def replayed(owner: Any, key: Any, work: Callable[..., Any], *given: Any) -> Any:
+    """`work(owner, *given)`, where `key` tells apart the shapes and constants that are given."""
+    if known := (programs := owner.__dict__.setdefault("programs", {}).setdefault(work, {})).get(key):
+        return known(*given)
+    result = work(owner, *given)
+    programs[key] = _replayable(partial(work, owner), given, result, work.__qualname__)
+    return result

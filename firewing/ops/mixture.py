@@ -38,16 +38,16 @@ def _biased(x: mx.array, weight: Matrix) -> mx.array:
 
 
 def expert_mlp(
-    x: mx.array, bank: Bank, rows: mx.array, chosen: mx.array, activation: str = "silu", activation_bits: int = 32
+    x: mx.array, bank: Bank, rows: Any, chosen: Any, activation: str = "silu", activation_bits: int = 32
 ) -> mx.array:
     """[pairs, width]: row `rows[p]` of x through expert `chosen[p]`, for each pair p. The bits are as in `Matrix`."""
     if kernels := cpu_kernels():
         return kernels.expert_mlp(x, bank.native, rows, chosen, activation, activation_bits)
-    numbers, sources = np.array(chosen).ravel(), np.array(rows).ravel()
-    found = metal_matmul.expert_mlp(x, bank, sources.tolist(), numbers.tolist(), activation) if on_metal() else None
-    if found is not None:
+    if not isinstance(chosen, list):
+        rows, chosen = (np.array(it).ravel().tolist() for it in (rows, chosen))
+    if on_metal() and (found := metal_matmul.expert_mlp(x, bank, rows, chosen, activation)) is not None:
         return found
-    results = []
+    numbers, sources, results = np.array(chosen), np.array(rows), []
     for number in np.unique(numbers):
         gate, up, down = bank.experts[number]
         inputs = x[mx.array(sources[numbers == number])]

@@ -4,6 +4,7 @@
 __all__ = ['PredictNext', 'Wave', 'Watcher', 'Prefetcher', 'Counts', 'ExpertCache']
 
 # %% ../../nbs/storage/cache.ipynb #c173121b
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -93,7 +94,7 @@ class ExpertCache:
         self.capacity, self.spare, self.shares = 0, 0, [0] * store.layers
         self.prefetcher, self.prefetches = Prefetcher(store.top), True
         self._slots, self._banks = dict[int, Slot](), dict[int, Bank]()
-        self._views: dict[int, tuple[int, Any, Expert]] = {}  # for each slot: an expert's key, layout and matrices
+        self._views: dict[int, tuple[int, Expert]] = {}  # for each slot: an expert's key and matrices
         self._queued: list[mx.array] = []  # results whose graphs may still be reading slots
         self.set_loader(*make_loader(store, reader))
         self.set_policy(DecayedLFU)
@@ -105,6 +106,8 @@ class ExpertCache:
     def set_loader(self, loader: Any, layouts: Any) -> None:
         """Only while there are no slots. `held[layer][expert]` says whether an expert is in a slot."""
         self.loader, self.layouts, self.held = loader, layouts, list(loader.held)
+        numbers = defaultdict[bytes, int](count().__next__)  # experts that lie alike in a slot get one number
+        self._layout = [numbers[it.tobytes()] for it in layouts.table] if layouts else range(loader.held.size)
 
     def set_policy(self, policy: NewPolicy) -> None:
         """Each layer's latest scores are kept, so that the cache can shrink without running the policy."""
@@ -153,12 +156,12 @@ class ExpertCache:
             self.loader.add(number, self._slots.setdefault(number, Slot(self.store.slot_bytes)).padded)
 
     def _expert(self, layer: int, expert: int, slot: int, reuse_views: bool = False) -> Expert:
-        key, layouts, memory = layer * self.store.experts + expert, self.layouts, self._slots[slot]
-        layout, known = layouts.table[key].tobytes() if layouts else key, self._views.get(slot)
-        if known and (known[0] == key or (reuse_views and known[1] == layout)):
-            return known[2]
+        key, layouts, known = layer * self.store.experts + expert, self.layouts, self._views.get(slot)
+        if known and (known[0] == key or (reuse_views and self._layout[known[0]] == self._layout[key])):
+            return known[1]
+        memory = self._slots[slot]
         matrices = layouts.matrices(key, memory) if layouts else self.store.record(layer, expert).matrices(memory)
-        self._views[slot] = key, layout, (views := Expert(*matrices))
+        self._views[slot] = key, (views := Expert(*matrices))
         return views
 
     def whole_layer(self, layer: int) -> Bank | None:

@@ -7,6 +7,7 @@ __all__ = ['QUEUED_ROWS', 'Prediction', 'StreamedExperts', 'WaveExecutor', 'Nati
 # %% ../../nbs/storage/experts.ipynb #953bca0c
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count
 from typing import Any
 
 import mlx.core as mx
@@ -65,10 +66,10 @@ class WaveExecutor:
         """Wait for `indices`, where that is needed. Returns what to call for the next layer's likely experts."""
         return prediction
 
-    def waves(self, cache: ExpertCache, layer: int, pairs: int) -> Iterator[Wave]:
+    def waves(self, cache: ExpertCache, layer: int) -> Iterator[Wave]:
         return cache.waves(layer)
 
-    def submit(self, cache: ExpertCache, results: list[mx.array], plus: mx.array | None) -> None:
+    def submit(self, results: list[mx.array]) -> None:
         """Make sure that a wave's `results` are computed before its slots are refilled. Here they already are."""
 
     def compute(
@@ -77,13 +78,13 @@ class WaveExecutor:
         """The weighted sum of each row's experts, and then `plus`. `how` is as for `expert_mlp`."""
         (rows, top), chosen = indices.shape, np.asarray(indices).ravel()
         results, computed = list[mx.array](), list[np.ndarray]()
-        for wave in self.waves(cache, layer, len(chosen)):
+        for wave in self.waves(cache, layer):
             members, pairs = np.nonzero(np.array(list(wave))[:, None] == chosen)
             bank, earlier = Bank(list(wave.values())), len(results)
             for some in chunks(len(pairs), 16 * x.shape[1]) if rows > QUEUED_ROWS else [slice(None)]:
                 sources, experts = mx.array(pairs[some] // top, mx.int32), mx.array(members[some], mx.int32)
                 results.append(expert_mlp(x, bank, sources, experts, *how))
-            self.submit(cache, results[earlier:], None if earlier else plus)
+            self.submit(results[earlier:])
             computed.append(pairs)
         return mix(results, mx.array(np.argsort(np.concatenate(computed)).reshape(rows, top), mx.int32), weights, plus)
 
@@ -106,22 +107,33 @@ class LazyExecutor(WaveExecutor):
         finish(indices, predicted := prediction() if prediction else None)
         return lambda: predicted
 
-    def waves(self, cache: ExpertCache, layer: int, pairs: int) -> Iterator[Wave]:
+    def waves(self, cache: ExpertCache, layer: int) -> Iterator[Wave]:
         half = min(staging_slots(cache.store.top) + cache.spare, cache.capacity) // 2
         return cache.waves(layer, first=half, later=half, reuse_views=True)
 
-    def submit(self, cache: ExpertCache, results: list[mx.array], plus: mx.array | None) -> None:
+    def submit(self, results: list[mx.array]) -> None:
         finish(results)
 
 
 class QueuedExecutor(LazyExecutor):
     runs_whole_layers = True
 
-    def waves(self, cache: ExpertCache, layer: int, pairs: int) -> Iterator[Wave]:
-        return cache.waves(layer, first=1, later=pairs, reuse_views=True)
-
-    def submit(self, cache: ExpertCache, results: list[mx.array], plus: mx.array | None) -> None:
-        cache.queue(*results, plus)
+    def compute(
+        self, cache: ExpertCache, layer: int, x: mx.array, indices: mx.array, weights: mx.array, plus: Any, *how: Any
+    ) -> mx.array:
+        order: Any = indices.tolist()  # each expert gives way to the place of its result
+        pairs = [(row, rank, expert) for row, experts in enumerate(order) for rank, expert in enumerate(experts)]
+        results, places = [], count()
+        for wave in cache.waves(layer, later=len(pairs), reuse_views=True):
+            members, sources, experts = dict[int, int](), [], []  # numbered as they come, so that launches repeat
+            for row, rank, expert in pairs:
+                if expert in wave:
+                    order[row][rank] = next(places)
+                    sources.append(row)
+                    experts.append(members.setdefault(expert, len(members)))
+            results.append(expert_mlp(x, Bank([wave[it] for it in members]), sources, experts, *how))
+            cache.queue(results[-1], None if results[1:] else plus)
+        return mix(results, mx.array(order), weights, plus)
 
 
 _WAVES, _NATIVE, _LAZY, _QUEUED = WaveExecutor(), NativeExecutor(), LazyExecutor(), QueuedExecutor()

@@ -13,7 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -30,6 +30,11 @@ from firewing.models import decoder
 from firewing.ops.backend import submit, using
 
 SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)  # as Qwen's models ask
+
+
+@cache
+def halves(*shape: int) -> mx.array:
+    return mx.array(np.full(shape, 0.5, np.float32))
 
 
 class Clock:
@@ -55,7 +60,8 @@ class StandIns:
         self.hit_rate, self.routes, self.random = hit_rate, list[tuple[np.ndarray, int]](), np.random.default_rng(0)
 
     def results(self, inputs: Any, *shapes: Any) -> list[mx.array]:
-        return mx.depends([mx.broadcast_to(mx.array(0.5), shape) for shape in shapes], list(inputs))
+        """One node of the graph, as a kernel is."""
+        return mx.depends([halves(*shape) for shape in shapes], list(inputs))
 
     def launch(self, name: str, *_: Any, inputs: list[mx.array], output_shapes: Any, **__: Any) -> list[mx.array]:
         if name != "firewing_route":

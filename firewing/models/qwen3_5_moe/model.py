@@ -4,7 +4,6 @@
 __all__ = ['TENSOR_MAP', 'SIZES', 'FAMILY', 'Qwen35Layer', 'Qwen35', 'Qwen35Head', 'Qwen35BuiltIn']
 
 # %% ../../../nbs/models/qwen3_5_moe/model.ipynb #fb40c038
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -17,7 +16,7 @@ from ..config import Config, read_config, require_settings
 from ..decoder import BeforeExperts, Decoder, DecoderLayer, DraftHead, Mtp, StandardDecoder, WorkingBytes
 from ..families import Family, Head, Shapes, single_experts, stored_shapes
 from ..gguf import GgufTensorMap
-from ..parts import Linear, Norm, Predictor
+from ..parts import Linear, Norm
 from ..rotary import Rotary, rope_settings
 from ..state import BLOCK_ROWS
 
@@ -29,14 +28,16 @@ class Qwen35Layer(DecoderLayer):
             self.self_attn = GatedAttention(c)
         else:
             self.linear_attn = DeltaNet(c)
-        self.mlp, self.plain = QwenMoE(c), attends
+        self.mlp, self.plain, self.recurrent = QwenMoE(c), attends, not attends
+
+    def shared(self, x: mx.array) -> mx.array:
+        return self.mlp.shared(x)
 
     def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
-        return before.stream + (routed + self.mlp.shared(before.x))
+        return self.close(before, routed + self.shared(before.x))
 
-    def second_half(self, before: BeforeExperts, predict_next: Predictor | None = None) -> mx.array:
-        shared = partial(self.mlp.shared, before.x)
-        return before.stream + self.experts(before.x, *self.route(before.x), predict_next, shared)
+    def close(self, before: BeforeExperts, mixed: mx.array) -> mx.array:
+        return before.stream + mixed
 
 # %% ../../../nbs/models/qwen3_5_moe/model.ipynb #bff727b4
 class Qwen35(StandardDecoder):

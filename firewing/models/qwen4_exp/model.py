@@ -10,7 +10,6 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -22,7 +21,7 @@ from ..blocks.deltanet import DeltaNet, deltanet_values
 from ..blocks.hybrid import GatedAttention, HybridConfig, QwenMoE, text_settings
 from ..config import Config, read_config, require, require_settings
 from ..decoder import BeforeExperts, Decoder, DraftHead, Layer, WorkingBytes
-from ..parts import Convolution, Embedding, Linear, Norm, Predictor, parameter, project
+from ..parts import Convolution, Embedding, Linear, Norm, parameter, project
 from ..rotary import Rotary, rope_settings
 from firewing.models.state import (
     BLOCK_ROWS,
@@ -35,7 +34,7 @@ from firewing.models.state import (
     gathered_rows,
     spilled_attention,
 )
-from ...ops.attention import select_keys, span_attention, sparse_attention
+from ...ops.attention import causal_conv, select_keys, span_attention, sparse_attention
 from ...ops.fusing import fused
 from ...ops.mixture import middle_mean
 from ...ops.rowwise import activate, rms_norm, rope, row_dot
@@ -207,15 +206,27 @@ class NgramLayer(nn.Module):
         )
         self.conv1d = Convolution(streams, c.ple_conv_kernel_size, dilation=c.ngram_size)
 
-    def __call__(self, streams: mx.array, rows: Rows, state: LayerState) -> mx.array:
-        features = self.ple_embedding(rows)
+    @fused
+    def _normed(self, features: mx.array, streams: mx.array) -> tuple[mx.array, ...]:
         keys, values = project(features, self.key_proj, self.value_proj)
-        keys = self.norm_key(keys.reshape(streams.shape))
-        agreement = row_dot(keys, self.norm_query(streams)) / math.sqrt(streams.shape[-1])
+        return self.norm_key(keys.reshape(streams.shape)), self.norm_query(streams), values
+
+    @fused
+    def _taken(self, keys: mx.array, queries: mx.array, values: mx.array) -> mx.array:
+        agreement = row_dot(keys, queries) / math.sqrt(keys.shape[-1])
         softened = mx.sign(agreement) * mx.sqrt(mx.maximum(mx.abs(agreement), 1e-6))
-        taken = activate(softened, "sigmoid") * values[:, None]
-        spread = self.conv1d(self.norm_conv(taken).reshape(len(streams), -1), state["ngram"], rows.tentative)
-        return taken + spread.reshape(streams.shape)
+        return activate(softened, "sigmoid") * values[:, None]
+
+    @fused
+    def _spread(self, taken: mx.array, earlier: mx.array) -> tuple[mx.array, mx.array]:
+        joined = mx.concatenate([earlier, self.norm_conv(taken).reshape(len(taken), -1)])
+        return taken + causal_conv(joined, self.conv1d.weight, self.conv1d.dilation).reshape(taken.shape), joined
+
+    def __call__(self, streams: mx.array, rows: Rows, state: LayerState) -> mx.array:
+        taken = self._taken(*self._normed(self.ple_embedding(rows), streams))
+        result, joined = self._spread(taken, state["ngram"].last)
+        state["ngram"].remember(joined, rows.tentative)
+        return result
 
 # %% ../../../nbs/models/qwen4_exp/model.ipynb #7dee6f48
 def hash_multipliers(seed: int, table: int, count: int, vocabulary: int) -> np.ndarray:
@@ -285,7 +296,7 @@ class QwenLayer(Layer):
         else:
             self.linear_attn = DeltaNet(c)
         self.attn_hyper_connection, self.mlp_hyper_connection = StreamGate(c), StreamGate(c)
-        self.mlp = QwenMoE(c)
+        self.mlp, self.recurrent = QwenMoE(c), not attends and table is None
 
     def new_state(self) -> LayerState:
         return self.mixer.new_state() | ({"ngram": self.ple.conv1d.new_state()} if "ple" in self else {})
@@ -300,12 +311,14 @@ class QwenLayer(Layer):
     def _reopened(self, mixed: mx.array, *opened: mx.array) -> BeforeExperts:
         return self.mlp_hyper_connection.open(written(BeforeExperts(*opened), mixed))
 
-    def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
-        return written(before, routed + self.mlp.shared(before.x))
+    def shared(self, x: mx.array) -> mx.array:
+        return self.mlp.shared(x)
 
-    def second_half(self, before: BeforeExperts, predict_next: Predictor | None = None) -> mx.array:
-        shared = partial(self.mlp.shared, before.x)
-        return self._closed(self.experts(before.x, *self.route(before.x), predict_next, shared), *before)  # type: ignore[arg-type]
+    def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
+        return written(before, routed + self.shared(before.x))
+
+    def close(self, before: BeforeExperts, mixed: mx.array) -> mx.array:
+        return self._closed(mixed, *before)  # type: ignore[arg-type]
 
     @fused
     def _closed(self, result: mx.array, *opened: mx.array) -> mx.array:
