@@ -41,6 +41,7 @@ from ..models.decoder import ForwardOutput
 from ..models.families import MTP_NORMS
 from ..models.state import State
 from ..ops.backend import submit
+from ..ops.metal import checks
 
 # %% ../../nbs/engine/generate.ipynb #d4f74608
 def forward(
@@ -129,6 +130,7 @@ def windows(
     while True:
         entry.between_windows, drafter = False, entry.drafter or Drafter()
         started, position, answer = time.perf_counter(), len(text) - 1, text[len(request.prompt) :]
+        checked = len(checks)
         live = propose(request, drafter, chooser, text, random) if answer else Proposal()
         recorded = recorded_drafts(request, text)
         proposal, output, union = recorded or live, None, ExpertUnion()
@@ -145,7 +147,7 @@ def windows(
             state.keep(len(text) - 1)
             drafter.commit(text, output, len(emitted))
             drafter.update_rates(0 if recorded else len(live.tokens), len(picks) - 1)
-            chooser.add(len(proposal.tokens), time.perf_counter() - started)
+            chooser.add(len(proposal.tokens), time.perf_counter() - started, len(checks) == checked)
         entry.after_window()
         verdict = len(picks) - 1, emitted, last, replaced
         yield Window(request, position, tokens, proposal, logits, answer, *verdict, bool(recorded), union.mean)

@@ -35,9 +35,9 @@ class Request:
     constraint: Constraint | None = None
 
     @property
-    def takes_the_largest(self) -> bool:
-        """Whether the largest logit is the pick, which saves copying a whole vocabulary."""
-        return not (self.sampling.temperature or self.sampling.adjusts or self.constraint)
+    def keeps_logits(self) -> bool:
+        """Whether the logits are the scores, which saves copying a whole vocabulary."""
+        return not (self.sampling.adjusts or self.constraint)
 
     def scores(self, logits: np.ndarray, answer: Sequence[int]) -> np.ndarray:
         """What the token after `answer` is chosen from."""
@@ -105,7 +105,7 @@ def verify(
     """The picks of the rows that stand, and how many of them a forced id changed."""
     picks, replaced, forced = list[int](), 0, request.forced_ids[len(answer) : len(answer) + len(logits)]
     for row, draft in enumerate([*proposal.tokens, None]):
-        scores = logits[row] if request.takes_the_largest else request.scores(logits[row], answer + picks)
+        scores = logits[row] if request.keeps_logits else request.scores(logits[row], answer + picks)
         own = pick(scores, request.sampling, proposal, row, random)
         picks.append(forced[row] if row < len(forced) else own)
         replaced += picks[-1] != own

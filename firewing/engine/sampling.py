@@ -75,9 +75,9 @@ def best_tokens(logits: np.ndarray, count: int) -> np.ndarray:
 def candidates(scores: np.ndarray, options: Sampling) -> tuple[np.ndarray, np.ndarray]:
     """Some tokens in order, which include all that may be chosen, and the probability of each."""
     if options.temperature == 0:
-        return scores.argmax()[None], np.ones(1)
+        return np.array([scores.argmax()]), np.ones(1)
     tokens = np.sort(best_tokens(scores, options.top_k)) if 0 < options.top_k < len(scores) else np.arange(len(scores))
-    scores = scores[tokens] if len(tokens) < len(scores) else scores
+    scores = np.asarray(scores[tokens] if len(tokens) < len(scores) else scores, np.float64)
     with np.errstate(over="ignore"):
         weights = np.exp((scores - scores.max()) / options.temperature)
     if options.top_p < 1:

@@ -114,7 +114,8 @@ def _first_half(layer: Layer, stream: mx.array, rows: Rows, state: LayerState) -
         before = (_attend_by_replay if layer.plain else type(layer).attend)(layer, stream, rows, state)
         return before, *layer.route(before.x), lambda: layer.shared(before.x)
     if layer.recurrent:
-        fields, key = [vars(memory) for memory in state.values()], (len(stream), rows.tentative)
+        fields: list[Any] = [vars(memory) for memory in state.values()]
+        key = len(stream), rows.tentative
         parts, (indices, weights, shared), new = replayed(layer, key, _recurrent_half, stream, fields, rows.tentative)
         for own, changed in zip(fields, new, strict=True):
             own.update(changed)

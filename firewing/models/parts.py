@@ -16,7 +16,6 @@ import numpy as np
 
 from .config import MoEConfig
 from .state import ConvState
-from ..ops.attention import causal_conv
 from ..ops.matmul import linear, linears
 from ..ops.rowwise import activate, rms_norm
 from ..ops.weights import Matrix
@@ -147,7 +146,7 @@ class MoE(nn.Module):
 
 # %% ../../nbs/models/parts.ipynb #91dc1ced
 class Convolution(nn.Module):
-    """A causal convolution of each channel by itself, followed by SiLU."""
+    """The taps of a `causal_conv`, which convolves each channel by itself."""
 
     def __init__(self, channels: int, count: int, dilation: int = 1) -> None:
         super().__init__()
@@ -156,6 +155,3 @@ class Convolution(nn.Module):
 
     def new_state(self) -> ConvState:
         return ConvState(self.reach, self.channels)
-
-    def __call__(self, x: mx.array, state: ConvState, tentative: bool) -> mx.array:
-        return causal_conv(state.extend(x, tentative), self.weight, self.dilation)

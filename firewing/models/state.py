@@ -119,11 +119,6 @@ class ConvState(LayerCache):
         if not tentative:
             self.drop(0)
 
-    def extend(self, new: mx.array, tentative: bool) -> mx.array:
-        """The last `size` rows followed by the new ones."""
-        self.remember(joined := mx.concatenate([self.last, new]), tentative)
-        return joined
-
     def drop(self, count: int) -> None:
         end, long = len(self.rows) - count, len(self.rows) > self.size + 1
         kept = self.rows[end - self.size : end]

@@ -56,7 +56,9 @@ class DecayedLFU:
         tokens, top = chosen.shape
         if tokens == 1:  # decoding, where the sum below would cost a tenth of the layer's Python
             self.counts *= self.decay
-            self.counts[chosen[0]] += 1
+            counts = self.counts.data
+            for expert in set(chosen.tolist()[0]):
+                counts[expert] += 1
         else:
             freshness = (self.decay ** np.arange(tokens - 1, -1, -1)).repeat(top)
             self.counts = self.counts * self.decay**tokens + np.bincount(chosen.ravel(), freshness, len(self.counts))

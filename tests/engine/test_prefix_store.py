@@ -431,7 +431,7 @@ def made_up(keys):
     if keys:
         layer["rows"].write(0, mx.array(sums, mx.float32)[:, None, None] * mx.array([[1], [-1]]), 256)
         layer["blocks"].write(0, mx.array(sums[2::3], mx.float32)[:, None, None], 86)
-        layer["window"].extend(mx.array(sums, mx.float32)[:, None], False)
+        layer["window"].remember(mx.array([0, 0, *sums.tolist()], mx.float32)[:, None], False)
     return State([layer], list(keys))
 
 

@@ -24,8 +24,9 @@ import numpy as np
 from firewing.api.unloaded import UnloadedModel
 from firewing.engine.engine import Engine
 from firewing.engine.generate import forward
-from firewing.engine.sampling import Sampling, finite, penalized
-from firewing.engine.speculative import Proposal, pick
+from firewing.engine.request import Request, verify
+from firewing.engine.sampling import Sampling, finite
+from firewing.engine.speculative import Proposal
 from firewing.models import decoder
 from firewing.ops.backend import submit, using
 
@@ -85,6 +86,7 @@ def tokens(folder: str, slots: int, hit_rate: float, context: int) -> Iterator[d
     engine.memory.slot_limit, state, run_layer = slots, engine.network.new_state(), decoder.run_layer
     numbers, spent = {id(layer): str(i) for i, layer in enumerate(engine.network.layers)}, dict[str, float]()
     scores, launch = device.random.normal(0, 3, engine.network.vocab_size).astype("f4"), clock.without(device.launch)
+    request = Request(prompt=[1], max_tokens=1, sampling=SAMPLING)
     state.ids += [1] * context
     state.reserve(context + 2048)
 
@@ -117,7 +119,7 @@ def tokens(folder: str, slots: int, hit_rate: float, context: int) -> Iterator[d
             mx.eval(logits)
             state.keep(len(state))
             rest, start = clock() - start - sum(spent.values()), clock()
-            pick(penalized(finite(scores), SAMPLING, [], []), SAMPLING, Proposal(), 0, device.random)
+            verify(request, finite(scores)[None], Proposal(), [], device.random)
             yield spent | {"rest": rest, "sampling": clock() - start}
 
 

@@ -44,9 +44,6 @@ def kernels_in(arrays: Sequence[mx.array]) -> Counter[str]:
     return found
 
 
-EVALUATIONS = mx.eval, mx.async_eval
-
-
 class CountingDevice:
     """A *submission* hands the device new work. A *wait* needs a result that is not known to be finished.
 
@@ -55,9 +52,8 @@ class CountingDevice:
 
     def __init__(self) -> None:
         self.counts, self.dequantized, self.random = Counter[str](), Counter[int](), np.random.default_rng(0)
-        self.unfinished, self.idle = WeakValueDictionary[int, mx.array](), False
+        self.unfinished = WeakValueDictionary[int, mx.array]()
         self.routes = list[tuple[mx.array, int]]()
-        self.seconds = 0.0  # of running the stand-ins' graph, which a Mac would not
 
     def note(self, given: Any, waits: bool) -> None:
         if not (arrays := [it for it in dict(tree_flatten(given)).values() if isinstance(it, mx.array)]):
@@ -72,11 +68,8 @@ class CountingDevice:
 
     def noting(self, function: Callable[..., Any], waits: bool = True) -> Callable[..., Any]:
         def call(*given: Any, **options: Any) -> Any:
-            if not self.idle:
-                self.note(given, waits)
-            start, result = time.thread_time(), function(*given, **options)
-            self.seconds += (time.thread_time() - start) * (function in EVALUATIONS)
-            return result
+            self.note(given, waits)
+            return function(*given, **options)
 
         return call
 
@@ -135,17 +128,14 @@ def decode_counts(engine: Engine, context: int, tokens: int = 8, hit_rate: float
     """For each layer, the means over some tokens that follow `context` others. Leaves the engine unfit for use.
 
     A layer's last kernels are submitted with the next layer's first, so its counts run from its own start to the next
-    one's. The first tokens trace the fused programs, and are left out. The last are not counted but timed, by the clock
-    of their own thread: that is the host's work in building a layer's graph and running its cache.
+    one's. The first tokens trace the fused programs, and are left out.
     """
     layers = {id(layer): defaultdict[str, float](float) for layer in engine.network.layers}
     state, run_layer = engine.network.new_state(), decoder.run_layer
     state.ids += [1] * context
-    state.reserve(context + 3 * tokens)
+    state.reserve(context + 2 * tokens)
 
     def so_far(streams: list[Any], memory: Any) -> dict[str, float]:
-        if device.idle:
-            return {"host_seconds": time.thread_time() - device.seconds}
         return {**device.counts, "kernels": device.counts["kernels"] + kernels_in(streams + arrays_of(memory)).total()}
 
     def measured(layer: decoder.Layer, following: Any, streams: list[Any], blocks: Any, memory: Any) -> Any:
@@ -156,9 +146,8 @@ def decode_counts(engine: Engine, context: int, tokens: int = 8, hit_rate: float
         return x
 
     with counting() as device:
-        for token in range(3 * tokens):
+        for token in range(2 * tokens):
             with patch.object(decoder, "run_layer", measured if token >= tokens else run_layer):
-                device.idle = token >= 2 * tokens
                 mx.eval(forward(engine, [1], state).streams)
     return [dict(own) for own in layers.values()]
 
