@@ -7,13 +7,25 @@ __all__ = ['Case', 'Operation', 'TOLERANCE', 'Variant', 'difference', 'route_cas
 # %% ../../nbs/ops/cases.ipynb #3a3466e3
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from .rowwise import KV_GROUP, activate, dequantize_rows, quantize_rows
-from .weights import FORMAT_TABLE, PLAIN_TYPES, SLACK_BYTES, Encoding, Expert, Matrix, bias_of, random_parts
+from firewing.ops.weights import (
+    FORMAT_TABLE,
+    PLAIN_TYPES,
+    ROUNDED_CODEBOOK,
+    SLACK_BYTES,
+    Encoding,
+    Expert,
+    Matrix,
+    bias_of,
+    random_parts,
+    trellis_rows,
+)
 
 # %% ../../nbs/ops/cases.ipynb #b646a284
 Case = list[tuple[Any, Any]]  # for each result, what is found and what is expected
@@ -128,9 +140,11 @@ def _whole_blocks(cols: int, variants: Sequence[Variant]) -> int:
     return cols + -cols % max(FORMAT_TABLE[format].weights for format, *_ in variants)
 
 
-def _exact(x: mx.array, matrix: Matrix) -> mx.array:
+def _exact(x: mx.array, matrix: Matrix, rounded: bool = False) -> mx.array:
     with mx.stream(mx.cpu):
-        return x @ matrix.values().astype(mx.float32).T + (0 if (bias := bias_of(matrix)) is None else bias)
+        rounded &= matrix.encoding.format == "trellis"
+        values = trellis_rows(matrix, slice(None), ROUNDED_CODEBOOK) if rounded else matrix.values()
+        return x @ values.astype(mx.float32).T + (0 if (bias := bias_of(matrix)) is None else bias)
 
 
 def linear_case(random: np.random.Generator, linears: Operation, variants: Sequence[Variant], tile: int) -> Case:
@@ -158,16 +172,21 @@ def _random_expert(encodings: list[Encoding], random: np.random.Generator, numbe
 
 
 def experts_case(
-    random: np.random.Generator, expert_mlp: Operation, variants: Sequence[Variant], activation: str, tile: int
+    random: np.random.Generator,
+    expert_mlp: Operation,
+    variants: Sequence[Variant],
+    activation: str,
+    tile: int,
+    rounded: bool,
 ) -> Case:
     width, hidden = _whole_blocks(320, variants[:2]), _whole_blocks(64, variants[2:])
     encodings = [*(_encoding(it, hidden, width) for it in variants[:2]), _encoding(variants[2], width, hidden)]
     experts = [_random_expert(encodings, random, number) for number in range(12)]
     x = mx.array(random.normal(0, 4 if activation == "clamped_swiglu" else 1, (3, width)))
-    chosen, rows, expected = random.permutation([*range(12), *[5] * 4]), random.integers(3, size=16), []
+    chosen = random.permutation([*range(12), *[5] * (tile + 1)]).tolist()
+    rows, exact, expected = random.integers(3, size=len(chosen)).tolist(), partial(_exact, rounded=rounded), []
     with mx.stream(mx.cpu):
-        for row, number in zip(rows.tolist(), chosen, strict=True):
-            gate, up, down = experts[number]
-            expected.append(_exact(activate(_exact(x[row], gate), activation, _exact(x[row], up)), down))
-        stacked = mx.stack(expected)
-    return [(expert_mlp(x, experts, rows.tolist(), chosen.tolist(), activation, tile), stacked)]
+        for gate, up, down in experts:
+            expected.append(exact(activate(exact(x, gate), activation, exact(x, up)), down))
+        stacked = mx.stack([expected[number][row] for number, row in zip(chosen, rows, strict=True)])
+    return [(expert_mlp(x, experts, rows, chosen, activation, tile, rounded), stacked)]

@@ -21,7 +21,7 @@ from .rowwise import KV_GROUP, KV_TYPES, kv_row_bytes
 
 # %% ../../nbs/ops/metal.ipynb #4f9973da
 LANES, FEW_ROWS = 32, 16
-HEADERS = ("format_table.h", "common.h")
+HEADERS = ("format_table.h", "common.h", "decoders.h", "matmul.h")
 
 
 @cache

@@ -45,7 +45,8 @@ def expert_mlp(
         return kernels.expert_mlp(x, bank.native, rows, chosen, activation, activation_bits)
     if not isinstance(chosen, list):
         rows, chosen = (np.array(it).ravel().tolist() for it in (rows, chosen))
-    if on_metal() and (found := metal_matmul.expert_mlp(x, bank, rows, chosen, activation)) is not None:
+    found = metal_matmul.expert_mlp(x, bank, rows, chosen, activation, activation_bits) if on_metal() else None
+    if found is not None:
         return found
     numbers, sources, results = np.array(chosen), np.array(rows), []
     for number in np.unique(numbers):

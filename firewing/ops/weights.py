@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['FORMAT_TABLE', 'PLAIN_TYPES', 'SLACK_BYTES', 'TILE_WEIGHTS', 'Rows', 'BLOCK_TYPES', 'UNEVEN', 'E2M1', 'POWERS',
-           'MXFP4_STEPS', 'TRELLIS_BLOCK', 'WINDOW_BITS', 'MULTIPLIER', 'CODEBOOK', 'MLX_DECODERS', 'FormatInfo',
-           'Encoding', 'Matrix', 'matrix_from_parts', 'matrix_of', 'Expert', 'Bank', 'bias_of', 'BlockType',
-           'block_type', 'affine_parts', 'mxfp4_parts', 'rotated', 'random_parts']
+           'MXFP4_STEPS', 'TRELLIS_BLOCK', 'WINDOW_BITS', 'MULTIPLIER', 'CODEBOOK', 'ROUNDED_CODEBOOK', 'MLX_DECODERS',
+           'FormatInfo', 'Encoding', 'Matrix', 'matrix_from_parts', 'matrix_of', 'Expert', 'Bank', 'bias_of',
+           'BlockType', 'block_type', 'affine_parts', 'mxfp4_parts', 'rotated', 'trellis_rows', 'random_parts']
 
 # %% ../../nbs/ops/weights.ipynb #2962a6d8
 import re
@@ -25,12 +25,13 @@ class FormatInfo(NamedTuple):
     weights: int  # in a block
     size: int  # of a block in bytes, without scales that are a part of their own. 0 if the bit width decides
     gguf_type: str | None
+    integers: bool  # whether its weights are integer codes with scales
 
 
 _LINES = re.findall(r"(?m)^ +(FORMAT|GGUF)\((\w+), (\w+), (\d+), (\d+)\)", kernel_source("format_table.h"))
 FORMAT_TABLE = {
-    name: FormatInfo(number, int(weights), int(size), gguf_type if macro == "GGUF" else None)
-    for number, (macro, name, gguf_type, weights, size) in enumerate(_LINES)
+    name: FormatInfo(number, int(weights), int(size), kind if macro == "GGUF" else None, kind != "floats")
+    for number, (macro, name, kind, weights, size) in enumerate(_LINES)
 }
 
 # %% ../../nbs/ops/weights.ipynb #05c6d3d9
@@ -290,6 +291,10 @@ def _lossless_rows(matrix: Matrix, some: Rows) -> mx.array:
 # %% ../../nbs/ops/weights.ipynb #14e625cf
 TRELLIS_BLOCK, WINDOW_BITS, MULTIPLIER = FORMAT_TABLE["trellis"].weights, 12, 0x74D192D7
 CODEBOOK = (np.arange(2**WINDOW_BITS, dtype="<u4") * np.uint32(MULTIPLIER)).view(np.int8).reshape(-1, 4).sum(axis=1)
+# Each entry within 1.5, to the bit as Metal's kernel has it where rounding is allowed: see metal_matmul.
+_WINDOWS, _CARRIES = np.arange(2**WINDOW_BITS), (MULTIPLIER / 256.0 ** np.arange(1, 5) + 0.5) % 1 - 0.5
+_CARRIED = np.floor(np.outer(_WINDOWS, _CARRIES) + 0.5).sum(axis=1) * (1 + 2**-23) + 1.5 / 256
+ROUNDED_CODEBOOK = 256 * (_WINDOWS * float(np.float32(-0.31159344)) - _CARRIED.astype(np.float32))
 
 
 def rotated(x: mx.array) -> mx.array:
@@ -297,14 +302,14 @@ def rotated(x: mx.array) -> mx.array:
     return mx.hadamard_transform(x.reshape(-1, TRELLIS_BLOCK)).reshape(x.shape)
 
 
-def _trellis_rows(matrix: Matrix, some: Rows) -> mx.array:
+def trellis_rows(matrix: Matrix, some: Rows, codebook: np.ndarray = CODEBOOK) -> mx.array:
     e = matrix.encoding
     rows = matrix.part(0, mx.uint8, e.rows, 2 + e.cols // TRELLIS_BLOCK * e.bits)[some].astype(mx.uint32)
     starts = 16 - WINDOW_BITS + np.arange(1, e.cols + 1, dtype=np.uint32) * e.bits // 8
     low, middle, high = (rows[:, mx.array((starts // 8 + i).clip(max=rows.shape[1] - 1))] for i in range(3))
     windows = (low | middle << 8 | high << 16) >> mx.array(starts % 8) & 2**WINDOW_BITS - 1
     scales = (rows[:, :1] << 16 | rows[:, 1:2] << 24).view(mx.float32)
-    return rotated(mx.array(CODEBOOK, mx.float32)[windows]) * scales
+    return rotated(mx.array(codebook, mx.float32)[windows]) * scales
 
 # %% ../../nbs/ops/weights.ipynb #96497c3e
 MLX_DECODERS: dict[str, Callable[[Matrix, Rows], mx.array]] = {
@@ -314,7 +319,7 @@ MLX_DECODERS: dict[str, Callable[[Matrix, Rows], mx.array]] = {
     "affine": _affine_rows,
     "lossless": _lossless_rows,
     "fp8": _fp8_rows,
-    "trellis": _trellis_rows,
+    "trellis": trellis_rows,
 }
 
 # %% ../../nbs/ops/weights.ipynb #0286ea0b

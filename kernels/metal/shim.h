@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #define UNROLL
+#define INLINE inline
 #define device volatile
 #define thread
 #pragma GCC poison double bfloat
@@ -23,6 +24,10 @@ struct half {
                                       : ldexpf(exponent ? fraction + 1024 : 2 * fraction, exponent - 25);
     return bits >> 15 ? -size : size;
   }
+};
+
+struct half2 {
+  half x, y;
 };
 
 template <class To, class From>
@@ -44,8 +49,8 @@ struct Constant {
 
 // A SIMD group's lanes run one after another, each told what the others gave to every exchange in the round before.
 // The rounds go on until no lane gives anything new, so that one exchange may feed the next.
-enum { kLanes = 32, kMostCalls = 1 << 14, kMostRounds = 200 };
-enum Exchange { kSum, kMax, kSumBefore };
+enum { kLanes = 32, kMostCalls = 1 << 16, kMostRounds = 200 };
+enum Exchange { kSum, kMax, kSumBefore, kShare };
 static float given[kMostCalls][kLanes], taken[kMostCalls][kLanes];
 static Exchange kinds[kMostCalls];
 static uint lane, calls;
@@ -58,7 +63,11 @@ inline float exchange(Exchange kind, float value) {
   return first_round ? value : taken[call][lane];
 }
 
+// What every lane has given here, which is right once no lane gives anything new.
+inline const float* shared(float value) { return exchange(kShare, value), given[(calls - 1) % kMostCalls]; }
+
 inline void settle(uint call) {
+  if (kinds[call] == kShare) return;
   float terms[kLanes], before = 0;
   __builtin_memcpy(terms, given[call], sizeof terms);
   for (uint width = kLanes / 2; width; width /= 2)
@@ -98,6 +107,21 @@ namespace metal {
 inline float simd_sum(float value) { return shim::exchange(shim::kSum, value); }
 inline float simd_max(float value) { return shim::exchange(shim::kMax, value); }
 inline float simd_prefix_exclusive_sum(float value) { return shim::exchange(shim::kSumBefore, value); }
+inline float simd_shuffle_xor(float value, ushort mask) { return shim::shared(value)[shim::lane ^ mask]; }
+
+// From its lowest bit up, a lane's number has bit 1 of its columns, bits 0 and 1 of its row, and bit 2 of each.
+struct simdgroup_float8x8 {
+  float own[2];
+  float* thread_elements() { return own; }
+};
+
+inline void simdgroup_multiply_accumulate(simdgroup_float8x8& d, simdgroup_float8x8 a, simdgroup_float8x8 b, simdgroup_float8x8 c) {
+  const float *left[2] = {shim::shared(a.own[0]), shim::shared(a.own[1])}, *right[2] = {shim::shared(b.own[0]), shim::shared(b.own[1])};
+  const uint own_row = shim::lane & 0x16, own_columns = shim::lane & 0x09;
+  for (uint k = 0; k < 8; ++k)
+    for (uint e = 0; e < 2; ++e) c.own[e] = fmaf(left[k % 2][own_row | k / 2 % 2 | k / 4 * 8], right[e][own_columns | k % 4 * 2 | k / 4 * 16], c.own[e]);
+  d = c;
+}
 
 template <class T>
 T min(T a, T b) { return b < a ? b : a; }

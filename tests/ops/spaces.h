@@ -9,6 +9,7 @@ typedef unsigned short ushort;
 typedef unsigned uint, uint32_t;
 typedef int int32_t;
 typedef uint uint3 __attribute__((ext_vector_type(3)));
+typedef half half2 __attribute__((ext_vector_type(2)));
 
 template <class To, class From>
 To as_type(From);
@@ -19,6 +20,11 @@ T min(T, T);
 template <class T>
 T max(T, T);
 float fma(float, float, float), abs(float), rint(float), simd_sum(float), simd_max(float), simd_prefix_exclusive_sum(float);
+float simd_shuffle_xor(float, ushort);
+struct simdgroup_float8x8 {
+  float __attribute__((ext_vector_type(64))) thread& thread_elements() thread;
+};
+void simdgroup_multiply_accumulate(thread simdgroup_float8x8&, simdgroup_float8x8, simdgroup_float8x8, simdgroup_float8x8);
 namespace precise {
 float exp(float), log(float), sqrt(float), rsqrt(float);
 }

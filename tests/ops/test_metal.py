@@ -24,10 +24,11 @@ from firewing.ops.backend import using
 from firewing.ops.fusing import run_fused
 from firewing.ops.matmul import linear
 from firewing.ops.metal import trusted
-from firewing.ops.metal_matmul import launch_linears
-from firewing.ops.mixture import mix, route
+from firewing.ops.metal_matmul import launch_linears, placed
+from firewing.ops.mixture import expert_mlp, mix, route
 from firewing.ops.rowwise import activate, l2_norm
-from firewing.ops.weights import Encoding, matrix_of
+from firewing.ops.weights import CODEBOOK, ROUNDED_CODEBOOK, Bank, Encoding, Expert, matrix_of
+from firewing.storage.formats.table import FORMATS
 from firewing.storage.policy import LEAST_SLOTS
 
 
@@ -136,3 +137,57 @@ def test_a_kernel_that_does_not_compile_gives_way_to_mlx(monkeypatch):
     with emulated_metal(), pytest.warns(RuntimeWarning, match="does not run"):
         assert mx.array_equal(linear(x, matrix), expected)
     trusted.cache_clear()
+
+
+@pytest.mark.parametrize(("bits", "codebook"), [(32, CODEBOOK), (8, ROUNDED_CODEBOOK)], ids=["float32", "auto"])
+def test_every_window_of_the_trellis_has_its_level(bits, codebook):
+    body = f"for (uint w = 0; w < 4096u; ++w) out[w] = 256.0f * firewing::trellis_level<{int(bits < 32)}>(float(w));"
+    with metal():
+        (found,) = metal_launch.launch("levels", {"unused": metal_launch.words()}, {"out": [4096]}, (1, 1), body=body)
+    assert np.abs(np.array(found) - codebook).max() < 1e-4 and np.abs(codebook - CODEBOOK).max() <= 1.5
+
+
+def test_only_auto_precision_rounds_the_trellis():
+    random, shapes = np.random.default_rng(0), ((64, 128), (64, 128), (128, 64))
+    bank = Bank([Expert(*cases.random_slot([Encoding("trellis", *it, 36, 64) for it in shapes], random))])
+    given = mx.array(random.normal(size=(1, 128))), bank, mx.array([0]), mx.array([0]), "silu"
+    with using("mlx"):
+        expected = expert_mlp(*given)
+    with metal():
+        exact, rounded = (cases.difference([(expert_mlp(*given, bits), expected)]) for bits in (32, 8))
+    assert exact < 1e-5 < rounded < 0.02
+
+
+@pytest.mark.parametrize("name", ["affine", "trellis", "q4_k", "lossless"])
+def test_a_prompts_experts_take_two_launches_for_each_twelve_and_are_never_dequantized(name, monkeypatch):
+    random, launched, launch = np.random.default_rng(0), [], metal_launch.Launch.__call__
+    encodings = [Encoding(name, 256, 256, *FORMATS[name].variants[0])] * 3
+    bank, x = (
+        Bank([Expert(*cases.random_slot(encodings, random)) for _ in range(14)]),
+        mx.array(random.normal(size=(50, 256))),
+    )
+    pairs = [
+        mx.array(it, mx.int32) for it in (random.integers(50, size=90), random.permutation([*range(14), *[3] * 76]))
+    ]
+    with using("mlx"):
+        expected = expert_mlp(x, bank, *pairs)
+    with metal():
+        expert_mlp(x, bank, *pairs)  # the self-check
+        monkeypatch.setattr(
+            metal_launch.Launch, "__call__", lambda *it: launched.append(it[0].kernel[0]) or launch(*it)
+        )
+        assert cases.difference([(expert_mlp(x, bank, *pairs), expected)]) < 1e-5
+    assert launched == ["experts"] * 4
+
+
+@pytest.mark.parametrize("shape", [(9, 320), (70, 1024), (13, 2048), (5, 4352)])
+def test_teams_of_every_size(shape):
+    random = np.random.default_rng(0)
+    (matrix,), x = (
+        cases.random_slot([Encoding("affine", *shape, 4, 64)], random),
+        mx.array(random.normal(size=(3, shape[1]))),
+    )
+    assert 2 ** placed(matrix).place[3] == {320: 4, 1024: 8, 2048: 16, 4352: 32}[shape[1]]
+    with metal():
+        found = linear(x, matrix)
+    assert cases.difference([(found, np.array(x) @ np.array(matrix.values()).T)]) < 1e-5
