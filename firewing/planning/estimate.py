@@ -45,20 +45,20 @@ class Costs:
     disk: Range  # bytes a second
     memory: Range
     layer: Range  # seconds of a layer of the target, beside its reads and matmuls
-    one_row: Mapping[str, Range]  # by format, seconds for a weight
-    second_row: Range  # and so many more if there are two rows
-    dense_rows: Mapping[str, Range]  # seconds for a weight and a row of a prompt
-    expert_rows: Mapping[str, Range]
+    matmuls: Mapping[
+        str, Mapping[str, Range]
+    ]  # by format and then by use, seconds for a weight: in a prompt, for each row
 
 
 def costs_of(machine: Machine) -> Costs:
     """What a profile and the counts imply."""
     disk, memory, instructions = map(np.array, machine.likely)
-    cycle, counts = assumed("cycles") / instructions, {name: _two("cycles", name) for name in KERNEL_FORMATS}
-    one_row, expert_rows = ({name: both[n] * cycle for name, both in counts.items()} for n in (0, 1))
-    dense_rows = dict.fromkeys(counts, 2 / machine.rates.flops / assumed("peak_share"))
-    layer = machine.rates.layer_seconds * assumed("overhead")
-    return Costs(disk, memory, layer, one_row, assumed("second_row_cycles") * cycle, dense_rows, expert_rows)
+    cycle, dense, matmuls = assumed("cycles") / instructions, 2 / machine.rates.flops / assumed("peak_share"), {}
+    for name in KERNEL_FORMATS:
+        one, many = _two("cycles", name)
+        few = {"one row": one * cycle, "two rows": (one + assumed("second_row_cycles")) * cycle}
+        matmuls[name] = few | {"dense prompt": dense, "expert prompt": many * cycle}
+    return Costs(disk, memory, machine.rates.layer_seconds * assumed("overhead"), matmuls)
 
 # %% ../../nbs/planning/estimate.ipynb #0e920b65
 class Matmul(NamedTuple):
@@ -66,9 +66,8 @@ class Matmul(NamedTuple):
     weights: int
     bytes: float
 
-    def seconds(self, costs: Costs, rows: int = 1) -> Range:
-        computing = self.weights * (costs.one_row[self.format] + (rows - 1) * costs.second_row)
-        return np.maximum(self.bytes / costs.memory, computing)
+    def seconds(self, costs: Costs, use: str = "one row", rows: float = 1) -> Range:
+        return np.maximum(self.bytes / costs.memory, rows * self.weights * costs.matmuls[self.format][use])
 
 
 def matmul_of(e: Encoding, codec: Codec | None = None, scale: float = 1) -> Matmul:
@@ -99,15 +98,16 @@ class Weights:
             (self.head if path == "lm_head.weight" else self.dense)[it] += 1
             self.routers[it] += specs[path].kind == "router"
             self.resident += it.bytes - matmul_of(e).bytes
-        stored = [it.encoding for layer in range(store.layers) for it in store.record(layer, 0).stored] * store.top
+        records = [store.record(layer, 0) for layer in range(store.layers)] * store.top
+        stored = [it.encoding for record in records for it in record.stored]
         self.experts = Counter(matmul_of(e, recipe and recipe.experts, pack.scale) for e in stored)
-        used = sum(it.bytes * count for it, count in self.experts.items())
-        saved = (sum(matmul_of(e).bytes for e in stored) - used) / store.layers / store.top
-        self.slot, self.read = int(store.slot_bytes - saved), used * pack.stored
+        saved = sum(matmul_of(e).bytes for e in stored) - sum(it.bytes for it in self.experts.elements())
+        self.slot = int(store.slot_bytes - saved / len(records))
+        self.read = (sum(it.padded_size for it in records) - saved) * pack.stored
 
 
-def _multiplying(matmuls: Counter[Matmul], costs: Costs, rows: int = 1) -> Any:
-    return sum(count * it.seconds(costs, rows) for it, count in matmuls.items())
+def _multiplying(matmuls: Counter[Matmul], costs: Costs, *how: Any) -> Any:
+    return sum(count * it.seconds(costs, *how) for it, count in matmuls.items())
 
 # %% ../../nbs/planning/estimate.ipynb #a32a85b4
 class Workload:
@@ -130,11 +130,12 @@ class Workload:
     def parts(self, costs: Costs, hit_rate: float | None = None, rows: int = 1) -> dict[str, Range]:
         """The seconds of a pass of one or two rows, before any overlap."""
         it, hit_rate = self.weights, self.hit_rate if hit_rate is None else hit_rate
+        use = "one row" if rows == 1 else "two rows"
         layers = self.store.layers * self.overhead * (1 + (rows - 1) * assumed("second_row_overhead"))
         return {
             "reads": rows * self._reading(it, costs, hit_rate) * speed.read_for_a_miss(self.routing.recall),
-            "dense": _multiplying(it.dense + it.routers + it.head, costs, rows),
-            "experts": (rows - (rows - 1) * assumed("shared_experts")) * _multiplying(it.experts, costs, rows),
+            "dense": _multiplying(it.dense + it.routers + it.head, costs, use),
+            "experts": (rows - (rows - 1) * assumed("shared_experts")) * _multiplying(it.experts, costs, use),
             "KV cache": rows * self.cost.context_bytes / costs.memory,
             "overhead": layers * costs.layer,
         }
@@ -162,10 +163,10 @@ class Workload:
         """Seconds, for a prompt that fills the context."""
         it, store, rows = self.weights, self.store, pass_demand(self.plan, self.context, self.context).rows
         read = speed.experts_read(store, self.context, rows) * it.read / store.top * (self.hit_rate < 1)
-        row = sum(n * each.weights * costs.dense_rows[each.format] for each, n in it.dense.items())
-        row += sum(n * each.weights * costs.expert_rows[each.format] for each, n in it.experts.items())
-        row += self.cost.attention_flops / 2 * self.attention * costs.dense_rows["f32"]
-        return read / costs.disk + self.context * row
+        work = _multiplying(it.dense, costs, "dense prompt", self.context)
+        work += _multiplying(it.experts, costs, "expert prompt", self.context)
+        work += self.context * self.cost.attention_flops / 2 * self.attention * costs.matmuls["f32"]["dense prompt"]
+        return read / costs.disk + work
 
     def estimate(self, costs: Costs) -> dict[str, Any]:
         found = {"tokens_per_second": self.decode(costs), "with_one_draft": self.drafted(costs)}
