@@ -69,9 +69,11 @@ class MemoryPlan:
         working, tokens = self.footprint, capacity_for(demand.context)
         resident = tokens * working.token_state - (spilled := self.spilled(tokens))
         copied = resident // 16  # one buffer may be growing
-        layer_in_hand = min(demand.rows, demand.block) * working.block_row + copied + 4 * MIN_QUEUE_BYTES * self.lazy
+        layer_in_hand = min(demand.rows, demand.block) * working.block_row + copied
         layer_in_hand += working.gathered if spilled else 0
-        layer_in_hand += min(tokens, MASKED_REACH * working.reach or tokens) * working.dequantized * self.lazy
+        if self.lazy:  # attention takes turns with the experts' results
+            layer_in_hand += min(tokens, MASKED_REACH * working.reach or tokens) * working.dequantized
+            layer_in_hand = max(0, layer_in_hand - demand.rows * working.results_row) + 4 * MIN_QUEUE_BYTES
         return {
             "process": self.process,
             "reserve": self.reserve,
@@ -103,7 +105,7 @@ class MemoryPlan:
         return enough.budget
 
 # %% ../../nbs/engine/memory_plan.ipynb #b0c3b2ca
-RESIDENT_ROWS, LARGER_BLOCKS, PROMPT_SLOTS = 1024, (2048, 1024, 512, 256), 40
+RESIDENT_ROWS, LARGER_BLOCKS, PROMPT_SLOTS = 1024, range(2048, BLOCK_ROWS, -256), 40
 
 
 def pass_rows(plan: MemoryPlan, context: int, rows: int, extra: int = 0) -> int:
@@ -121,9 +123,9 @@ def pass_rows(plan: MemoryPlan, context: int, rows: int, extra: int = 0) -> int:
 def pass_demand(plan: MemoryPlan, context: int, rows: int, extra: int = 0) -> PassDemand:
     """A pass over the first of `rows` new tokens, with the largest block that leaves the cache enough."""
     demand = PassDemand(context, pass_rows(plan, context, rows, extra), extra)
-    if not plan.lazy or plan.footprint.keeps_blocks or plan.spilled(context):
+    if not plan.lazy or plan.spilled(context):
         return demand
-    enough = plan.all_slots if plan.slots(demand) == plan.all_slots else PROMPT_SLOTS
+    enough = slots if (slots := plan.slots(demand)) == plan.all_slots else min(slots, PROMPT_SLOTS)
     larger = (replace(demand, block=block) for block in LARGER_BLOCKS)
     return next((it for it in larger if plan.slots(it) >= enough), demand)
 

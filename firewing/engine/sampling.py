@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import CheckpointError
+from ..ops.backend import on_host
 
 # %% ../../nbs/engine/sampling.ipynb #16eece52
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Sampling:
 # %% ../../nbs/engine/sampling.ipynb #a7f02d3a
 def finite(logits: Any) -> np.ndarray:
     """Logits as a NumPy array, if they are all finite."""
-    values = np.asarray(logits)
+    values = on_host(logits)
     if not np.isfinite(values).all():
         raise CheckpointError("The model's output is not finite, so its weights are damaged. Download them again.")
     return values

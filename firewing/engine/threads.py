@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from ..base.errors import RequestError
+from ..base.errors import RequestError, device_errors
 
 # %% ../../nbs/engine/threads.ipynb #63c81ece
 FORKED = (
@@ -37,7 +37,7 @@ def exclusive() -> Iterator[None]:
     """A block in which no other thread works with a model. A generator must not yield from inside it."""
     if forked():
         raise RequestError(FORKED)
-    with _lock, ExitStack() as undo:
+    with _lock, device_errors(), ExitStack() as undo:
         for device in (mx.DeviceType.cpu, mx.default_device().type):
             undo.callback(mx.set_default_stream, mx.default_stream(mx.Device(device)))
             mx.set_default_stream(_queue(device))

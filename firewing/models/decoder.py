@@ -17,7 +17,7 @@ from .config import MoEConfig
 from .parts import Embedding, Experts, Kind, Linear, Norm
 from .rotary import Rotary, text_positions
 from .state import BLOCK_ROWS, LayerState, Overflow, Rows, State, arrays_of, kv_cache_of
-from ..ops.backend import MIN_QUEUE_BYTES, cpu_kernels, finish, on_metal, queue_limit, submit
+from ..ops.backend import MIN_QUEUE_BYTES, cpu_kernels, enqueue, finish, on_metal, queue_limit, submit
 from ..ops.fusing import fused, replayed, run_over_caches
 from ..ops.matmul import matrix_rows
 from ..ops.mixture import route
@@ -132,7 +132,9 @@ def _joined(blocks: list[mx.array]) -> mx.array:
     return blocks[0] if len(blocks) == 1 else mx.concatenate(blocks)
 
 
-def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks: list[Rows], state: LayerState) -> Any:
+def run_layer(
+    layer: Layer, following: Layer | None, streams: list[Any], blocks: list[Rows], state: LayerState, spare: int = 0
+) -> Any:
     """Take `streams`, one array for each block of rows, through a layer, in place. Returns the router's input."""
     eager, predict_next = len(blocks[0].ids) > LAZY_ROWS, None if following is None else following.chosen
     if not eager and len(blocks) == 1:
@@ -148,11 +150,12 @@ def run_layer(layer: Layer, following: Layer | None, streams: list[Any], blocks:
     spans = [slice(start := rows.first - blocks[0].first, start + len(rows.ids)) for rows in blocks]
     streams[:] = (before._replace(x=x[span]) for before, span in zip(streams, spans, strict=True))
     submit(streams)  # which frees the blocks that x is made of
-    routed = layer.experts(x, *layer.route(x), predict_next)
+    with queue_limit(MIN_QUEUE_BYTES + (x.nbytes + spare) * 2 // 3):
+        routed = layer.experts(x, *layer.route(x), predict_next)
     for i, span in enumerate(spans):
         streams[i] = layer.finish(streams[i], routed[span])
         if eager:
-            finish(streams[i])
+            enqueue(streams[i], 16 * x[span].nbytes)
     return x
 
 # %% ../../nbs/models/decoder.ipynb #88f24402
@@ -192,7 +195,7 @@ class WorkingBytes(NamedTuple):
     spillable: int = 0  # the part of `token_state` that may spill to the disk
     reach: int = 0  # tokens that one query reads back, and so the fewest that stay in memory
     gathered: int = 0  # for the rows that are read back
-    keeps_blocks: bool = False  # the state holds a whole block, and can take no more than BLOCK_ROWS
+    results_row: int = 0  # the part of `held_row` that is free during `attend`: the experts' results, and two sums
     dequantized: int = 0  # for each token that is read back, where MLX attends to a float32 copy of a quantized cache
 
 
@@ -263,12 +266,14 @@ class Decoder(nn.Module):
         `before_layer` reports progress, or stops the pass by raising.
         """
         blocks = next_blocks(state, ids, self.rotary, positions, tentative, block)
-        stride = max(MIN_QUEUE_BYTES, len(blocks[0].ids) * self.footprint.block_row // 4)
+        attending = len(blocks[0].ids) * self.footprint.block_row
+        spare = attending - len(ids) * self.footprint.results_row
+        stride = max(MIN_QUEUE_BYTES, attending // 4 + max(0, -spare) * 2 // 3)
         streams, tapped = [self.enter(embedded(rows.first, self.embed(rows.ids))) for rows in blocks], {}
         with queue_limit(stride):
             for index, (layer, following) in enumerate(zip(self.layers, [*self.layers[1:], None], strict=True)):
                 before_layer(index)
-                x = run_layer(layer, following, streams, blocks, state.layers[index])
+                x = run_layer(layer, following, streams, blocks, state.layers[index], max(0, spare))
                 if watch:
                     watch(index, x, _joined(streams))
                 del x
@@ -313,7 +318,7 @@ class StandardDecoder(Decoder):
             token_state=pair * windows.count(0),
             held_row=4 * ((c.num_experts_per_tok + 5) * c.hidden_size + c.num_experts + c.head_dim),
             block_row=4 * (6 * c.hidden_size + 8 * c.num_attention_heads * c.head_dim),
-            keeps_blocks=bool(sliding),
+            results_row=4 * (c.num_experts_per_tok + 2) * c.hidden_size,
         )
 
     def logits(self, streams: mx.array) -> mx.array:

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from . import metal, metal_matmul
-from .backend import chunks, cpu_kernels, enqueue, on_metal
+from .backend import cpu_kernels, enqueue, in_chunks, on_metal
 from .cases import mix_case, route_case
 from .fusing import graph_break
 from .matmul import linear
@@ -68,23 +68,24 @@ def _mixed(parts: Sequence[mx.array], order: mx.array, weights: mx.array, plus: 
 
 
 def _gathered(parts: Sequence[mx.array], order: np.ndarray) -> tuple[list[mx.array], mx.array]:
-    """One part with just the rows that `order` names, and their order in it."""
+    """One part with the slice of each that `order` reaches into, and the order in it."""
     starts, wanted = np.cumsum([0, *map(len, parts)]), np.sort(order, axis=None)
     cuts = np.searchsorted(wanted, starts)
-    used = np.flatnonzero(np.diff(cuts)).tolist()
-    found = [parts[i][mx.array(wanted[cuts[i] : cuts[i + 1]] - starts[i])] for i in used]
-    return [mx.concatenate(found)], mx.array(np.searchsorted(wanted, order), mx.int32)
+    used = [(i, int(wanted[cuts[i]]), int(wanted[cuts[i + 1] - 1]) + 1) for i in np.flatnonzero(np.diff(cuts))]
+    found = mx.concatenate([parts[i][first - int(starts[i]) : end - int(starts[i])] for i, first, end in used])
+    return [found], mx.array(np.searchsorted(np.concatenate([np.arange(*it[1:]) for it in used]), order), mx.int32)
 
 
 def mix(parts: Sequence[mx.array], order: mx.array, weights: mx.array, plus: mx.array | None = None) -> mx.array:
     """Row r is the sum over k of weights[r, k] * (row order[r, k] of the parts, laid end to end), and then `plus`."""
     if cpu_kernels() or (len(parts) <= 2 and len(order) <= metal.FEW_ROWS):
         return _mixed(parts, order, weights, plus)
-    places, size, totals = np.array(order), 12 * order.shape[1] * parts[0].shape[1], []
-    for some in chunks(len(order), size):
-        total = _mixed(*_gathered(parts, places[some]), weights[some], None if plus is None else plus[some])
-        totals.append(enqueue(total, size * len(total)))
-    return mx.concatenate(totals)
+    places, size = np.array(order), (4 if on_metal() else 12) * order.shape[1] * parts[0].shape[1]
+    return in_chunks(
+        lambda it: _mixed(*_gathered(parts, places[it]), weights[it], plus if plus is None else plus[it]),
+        len(order),
+        size,
+    )
 
 # %% ../../nbs/ops/mixture.ipynb #93ff6a9f
 @lru_cache(maxsize=8)

@@ -81,11 +81,12 @@ class WaveExecutor:
         for wave in self.waves(cache, layer):
             members, pairs = np.nonzero(np.array(list(wave))[:, None] == chosen)
             bank, earlier = Bank(list(wave.values())), len(results)
-            for some in chunks(len(pairs), 16 * x.shape[1]) if rows > QUEUED_ROWS else [slice(None)]:
-                sources, experts = mx.array(pairs[some] // top, mx.int32), mx.array(members[some], mx.int32)
+            for some in chunks(len(pairs), 8 * x.shape[1]):
+                order = some.start + np.argsort(pairs[some])  # by rows, as `mix` likes them
+                sources, experts = mx.array(pairs[order] // top, mx.int32), mx.array(members[order], mx.int32)
                 results.append(expert_mlp(x, bank, sources, experts, *how))
+                computed.append(pairs[order])
             self.submit(results[earlier:])
-            computed.append(pairs)
         return mix(results, mx.array(np.argsort(np.concatenate(computed)).reshape(rows, top), mx.int32), weights, plus)
 
 

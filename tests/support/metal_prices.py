@@ -246,3 +246,28 @@ def prompt_prices(model: str, format: str, budget: int = BUDGET, tokens: int = 8
     found = {"passes": len(demands), "block": demands[0].block, "slots": plan.slots(demands[0]), "waits": device.waits}
     found |= {"longest dispatch, ms": 1e3 * device.dispatch, "longest command buffer, ms": 1e3 * device.buffer}
     return found | {"attention, s": sum(device.seconds[name] for name in ("attention", "scores", "select"))}
+
+
+@contextmanager
+def allocating() -> Iterator[None]:
+    """A block in which graphs are evaluated, but a heavy launch only takes the memory of its results."""
+
+    def made(inputs: Any, *shapes: Any) -> list[mx.array]:
+        blank = [mx.broadcast_to(mx.array(0.0), shape) for shape in shapes]
+        return [*map(mx.contiguous, mx.depends(blank, list(inputs)))]
+
+    def launch(name: str, *rest: Any, **options: Any) -> Any:
+        if name == "firewing_route":
+            return mx.depends(PricingDevice().launch(name, *rest, **options), options["inputs"])
+        return made(options["inputs"], *options["output_shapes"])
+
+    def attention(q: mx.array, k: mx.array, v: mx.array, mask: mx.array, **_: Any) -> mx.array:
+        return made(made([q, k, v, mask], (*q.shape[:3], k.shape[2])), q.shape)[0]
+
+    with ExitStack() as stack:
+        stack.callback(metal.trusted.cache_clear)
+        stack.enter_context(emulated_metal(launch))
+        stack.enter_context(patch("firewing.ops.metal.passes", lambda *_: True))
+        stack.enter_context(patch("mlx.core.matmul", lambda x, w: made([x, w], (len(x), w.shape[1]))[0]))
+        stack.enter_context(patch("mlx.core.fast.scaled_dot_product_attention", attention))
+        yield

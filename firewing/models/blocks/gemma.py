@@ -189,7 +189,7 @@ def _footprint(c: GemmaConfig) -> WorkingBytes:
         token_state=full * c.layer_types.count(FULL) + full // 2,
         held_row=4 * ((c.num_experts_per_tok + 6) * c.hidden_size + c.num_experts + c.head_dim),
         block_row=4 * (8 * c.hidden_size + 3 * c.intermediate_size + 5 * widest),
-        keeps_blocks=True,
+        results_row=4 * (c.num_experts_per_tok + 2) * c.hidden_size,
     )
 
 # %% ../../../nbs/models/blocks/gemma.ipynb #ffcdab32

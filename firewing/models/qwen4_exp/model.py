@@ -35,6 +35,7 @@ from firewing.models.state import (
     spilled_attention,
 )
 from ...ops.attention import causal_conv, select_keys, span_attention, sparse_attention
+from ...ops.backend import on_host
 from ...ops.fusing import fused
 from ...ops.mixture import middle_mean
 from ...ops.rowwise import activate, rms_norm, rope, row_dot
@@ -147,7 +148,7 @@ class SparseAttention(GatedAttention):
         if (listed := self.indexer(x, rows, state)) is None:
             attended = span_attention(q, keys, values, rows.spans, self.scale)
         elif self.overflow and rows.first + len(x) > self.overflow.resident:
-            attended = spilled_attention(q, state["keys"], state["values"], np.array(listed), self.scale)
+            attended = spilled_attention(q, state["keys"], state["values"], on_host(listed), self.scale)
         else:
             attended = sparse_attention(q, keys, values, listed, self.scale, rows.spans)
         return self.output(attended, gate)
@@ -343,6 +344,7 @@ def _footprint(c: QwenConfig) -> WorkingBytes:
         block_row=4 * (18 * streams + max(mixing, 8 * queries + 2 * c.indexer_budget)),
         spillable=attending * pair,
         reach=reach,
+        results_row=4 * (c.num_experts_per_tok + 2) * c.hidden_size,
         gathered=2 * pair * gathered_rows(reach) + 32 * BLOCK_ROWS * reach,
     )
 
