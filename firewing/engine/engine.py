@@ -132,7 +132,7 @@ class Engine:
         self._cancelled = cancelled
         try:
             with device_errors(), ExitStack() as last:
-                last.callback(lambda: forked() or mx.synchronize())  # queued work may fail yet
+                last.callback(lambda: None if forked() else mx.synchronize())  # queued work may fail yet
                 yield
         except DeviceError:
             self.prefixes.running = None

@@ -70,10 +70,10 @@ class MemoryPlan:
         resident = tokens * working.token_state - (spilled := self.spilled(tokens))
         copied = resident // 16  # one buffer may be growing
         layer_in_hand = min(demand.rows, demand.block) * working.block_row + copied
-        layer_in_hand += working.gathered if spilled else 0
         if self.lazy:  # attention takes turns with the experts' results
-            layer_in_hand += min(tokens, MASKED_REACH * working.reach or tokens) * working.dequantized
             layer_in_hand = max(0, layer_in_hand - demand.rows * working.results_row) + 4 * MIN_QUEUE_BYTES
+            layer_in_hand += min(tokens, MASKED_REACH * working.reach or tokens) * working.dequantized
+        layer_in_hand += working.gathered if spilled else 0
         return {
             "process": self.process,
             "reserve": self.reserve,

@@ -71,7 +71,7 @@ def _gathered(parts: Sequence[mx.array], order: np.ndarray) -> tuple[list[mx.arr
     """One part with the slice of each that `order` reaches into, and the order in it."""
     starts, wanted = np.cumsum([0, *map(len, parts)]), np.sort(order, axis=None)
     cuts = np.searchsorted(wanted, starts)
-    used = [(i, int(wanted[cuts[i]]), int(wanted[cuts[i + 1] - 1]) + 1) for i in np.flatnonzero(np.diff(cuts))]
+    used = [(i, int(wanted[cuts[i]]), int(wanted[cuts[i + 1] - 1]) + 1) for i in np.diff(cuts).nonzero()[0].tolist()]
     found = mx.concatenate([parts[i][first - int(starts[i]) : end - int(starts[i])] for i, first, end in used])
     return [found], mx.array(np.searchsorted(np.concatenate([np.arange(*it[1:]) for it in used]), order), mx.int32)
 

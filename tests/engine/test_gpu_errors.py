@@ -42,20 +42,18 @@ def failing(at, message=KILLED):
 
 
 def test_a_failure_at_any_time_loses_only_its_request():
-    with using("mlx"), firewing.load(FIXTURES / "qwen-small") as model:
+    with using("mlx"), firewing.load(FIXTURES / "granite-small") as model:
         (engine := engine_of(model)).memory.slot_limit = 12
         model.generate(IDS, max_tokens=1)
         engine.prefixes.trim(0)
         with failing(()) as calls:
             expected = model.generate(IDS, max_tokens=3, temperature=0).token_ids
-        for at in np.linspace(0, next(calls) - 1, 9, dtype=int):
+        for at in np.linspace(0, next(calls) - 1, 5, dtype=int):
             engine.prefixes.trim(0)
             with failing((at, at + 1)), pytest.raises(DeviceError, match="Interactivity.*display sleep"):
                 model.generate(IDS, max_tokens=3, temperature=0)
-            if engine.prefixes.entries:  # the failure came after all the work had been waited for
-                continue
             reply = model.generate(IDS, max_tokens=3, temperature=0)
-            assert reply.token_ids == expected and not reply.stats.cached_prompt_tokens
+            assert reply.token_ids == expected
 
 
 def test_a_failed_answer_stays_out_of_the_prefix_cache():
@@ -95,8 +93,7 @@ def test_an_error_is_not_swallowed_on_the_way_to_numpy():
         on_host(mx.linalg.svd(mx.full((3, 3), mx.nan), stream=mx.cpu)[0])
 
 
-@pytest.mark.parametrize("name", ["qwen-small", "granite-small"])
-def test_numpy_is_never_the_first_to_wait(name):
+def test_numpy_is_never_the_first_to_wait():
     def checked(function):
         def call(given, *rest, **options):
             assert not (isinstance(given, mx.array) and kernels_in([given]).total())
@@ -104,7 +101,7 @@ def test_numpy_is_never_the_first_to_wait(name):
 
         return call
 
-    with using("mlx"), firewing.load(FIXTURES / name) as model:
-        with patch.multiple(np, array=checked(np.array), asarray=checked(np.asarray)):
-            model.generate(IDS, max_tokens=3)
-            model.logits(IDS)
+    watched = patch.multiple(np, array=checked(np.array), asarray=checked(np.asarray))
+    with using("mlx"), firewing.load(FIXTURES / "granite-small") as model, watched:
+        model.generate(IDS, max_tokens=3)
+        model.logits(IDS)

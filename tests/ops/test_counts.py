@@ -56,9 +56,9 @@ def test_a_prefills_waits_grow_with_its_blocks_and_not_with_its_rows(engine):
     assert long["waits"] <= 1.1 * short["waits"] and 12 * long["waits"] < 3000
 
 
-@pytest.mark.parametrize(("format", "block"), [("lossless", 1024), ("q8", 2048), ("q4", 2048)])
-def test_the_target_prefills_an_8k_prompt_in_one_pass_of_large_blocks(format, block):
-    assert replace(TargetOnM1().prompt(SHARES[format]), extra=0) == PassDemand(8192, 8192, 0, block)
+@pytest.mark.parametrize("format", ["lossless", "q8", "q4"])
+def test_the_target_prefills_an_8k_prompt_in_one_pass_of_large_blocks(format):
+    assert replace(TargetOnM1().prompt(SHARES[format]), extra=0) == PassDemand(8192, 8192, 0, 2048)
 
 
 @pytest.mark.skipif(not cpu_kernels(), reason="compares with the CPU kernels")

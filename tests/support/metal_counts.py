@@ -138,7 +138,7 @@ def decode_counts(engine: Engine, context: int, tokens: int = 8, hit_rate: float
     def so_far(streams: list[Any], memory: Any) -> dict[str, float]:
         return {**device.counts, "kernels": device.counts["kernels"] + kernels_in(streams + arrays_of(memory)).total()}
 
-    def measured(layer: decoder.Layer, following: Any, streams: list[Any], blocks: Any, memory: Any) -> Any:
+    def measured(layer: decoder.Layer, following: Any, streams: list[Any], blocks: Any, memory: Any, _: int) -> Any:
         device.choose_anew(device.routes, hit_rate)
         before, x = so_far(streams, memory), run_layer(layer, following, streams, blocks, memory)
         for name, value in so_far(streams, memory).items():

@@ -141,6 +141,7 @@ def pricing() -> Iterator[PricingDevice]:
         "numpy.asarray": partial(device.read, np.asarray),
         "firewing.ops.metal.passes": lambda *_: True,
         "firewing.ops.fusing.FUSED_ROWS": 0,
+        "firewing.models.decoder.replayed": lambda owner, _, work, *given: work(owner, *given),
     }
     with ExitStack() as stack:
         stack.callback(metal.trusted.cache_clear)
@@ -166,8 +167,8 @@ class ColdExperts:
         self.store, self.capacity, self.spare = SimpleNamespace(top=top), PROMPT_SLOTS, PROMPT_SLOTS - top
         self.resident, self.activation, self.needed = False, activation, list[int]()
 
-    def waves(self, layer: int, first: int, **_: Any) -> Iterator[dict[int, Expert]]:
-        step = len(self.needed) if self.resident else first
+    def waves(self, layer: int, first: int = 1, later: int = 1, **_: Any) -> Iterator[dict[int, Expert]]:
+        step = len(self.needed) if self.resident else max(first, later)
         return (dict.fromkeys(self.needed[i : i + step], self.expert) for i in range(0, len(self.needed), step))
 
     def queue(self, *_: Any) -> None:
