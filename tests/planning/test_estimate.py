@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from conftest import FIXTURES
+from metal_prices import prompt_prices
 
 from firewing.base.errors import FirewingError
 from firewing.base.files import settings
@@ -14,7 +15,7 @@ from firewing.planning import speed
 from firewing.planning.estimate import KERNEL_FORMATS, Matmul, Pack, Weights, costs_of
 from firewing.planning.plan import make_plan
 from firewing.planning.speed import machine_profile
-from firewing.research.quantization.target_bounds import SHARES, TargetOnM1, pack_of
+from firewing.research.quantization.target_bounds import SHARES, TargetOnM1, built_in_workload, pack_of
 
 TARGET, MINI = "Qwen/Qwen3.8-Flash-Next", machine_profile("m1-mini-16gb")
 M1 = costs_of(MINI)
@@ -114,6 +115,12 @@ def test_a_draft_pays_for_its_head_its_memory_and_its_misses(target, edit):
     fewer_slots = it.routing.hit_rate(it.store, it.slots - it.slots // 49 - 60)  # the head, and a second state
     head = (0.675e9 + 27e6) / 58e9 + 10 * 2.76e6 * (1 - it.hit_rate) / 3e9 + M1.layer[1]
     assert 1 / it.drafted(M1)[1] > 1 / it.decode(M1, fewer_slots, rows=2)[1] + head
+
+
+@pytest.mark.parametrize("name", [TARGET, "Qwen/Qwen3.5-35B-A3B", "openai/gpt-oss-20b"])
+def test_a_prompts_attention_costs_what_its_launches_do(name):
+    it, counted = built_in_workload(name, Pack(), MINI.budget), prompt_prices(name.split("/")[1], "q4")["attention, s"]
+    assert it.context * it.cost.attention_flops * it.attention / 1.3e12 == pytest.approx(counted, rel=0.1)
 
 
 def test_a_head_that_does_not_fit_gives_no_drafts():
