@@ -5,7 +5,7 @@ __all__ = ['TOKENS_BETWEEN_FILE_CHECKS', 'CLOSED', 'OVERTAKEN', 'describe_contex
 
 # %% ../../nbs/engine/engine.ipynb #3eaadfc1
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -137,8 +137,6 @@ class Engine:
         except DeviceError:
             self.prefixes.running = None
             self.cache.prefetcher.means.clear()
-            with suppress(RuntimeError):  # the work behind it may have failed too
-                mx.synchronize()
             raise
         except FirewingError:
             self.require_unchanged()  # the cause, rather than what came of it

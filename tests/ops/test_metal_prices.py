@@ -10,7 +10,7 @@ import pytest
 from metal_prices import FORMATS, MODELS, allocating, fill, imagined, matrix_in, pricing, prompt_prices, run_pass
 
 from firewing.engine.memory_plan import PassDemand
-from firewing.models.blocks.vision import VisionBlock, vision_config
+from firewing.models.blocks.vision import STRIP_TOKENS, VisionBlock, vision_config
 from firewing.ops.backend import queue_limit
 from firewing.ops.matmul import linear
 
@@ -84,9 +84,9 @@ def test_a_canvas_after_the_longest_context():
 def test_the_largest_picture():
     block = VisionBlock(vision_config(MODELS[TARGET]))
     fill(block, "BF16")
-    strips, angles = [mx.zeros((256, 1152))] * 256, mx.zeros((256, 36))
+    count, angles = 16_384 // STRIP_TOKENS, mx.zeros((4 * STRIP_TOKENS, 36))
     with pricing() as device:
-        block(strips, [(angles, angles)] * 256)
+        block([mx.zeros((len(angles), 1152))] * count, [(angles, angles)] * count)
     assert device.seconds["attention"] > 1 and device.buffer < LONGEST
 
 
