@@ -45,9 +45,7 @@ class Costs:
     disk: Range  # bytes a second
     memory: Range
     layer: Range  # seconds of a layer of the target, beside its reads and matmuls
-    matmuls: Mapping[
-        str, Mapping[str, Range]
-    ]  # by format and then by use, seconds for a weight: in a prompt, for each row
+    matmuls: Mapping[str, Mapping[str, Range]]  # by format and use: seconds for a weight, and in a prompt for each row
 
 
 def costs_of(machine: Machine) -> Costs:
@@ -130,12 +128,13 @@ class Workload:
     def parts(self, costs: Costs, hit_rate: float | None = None, rows: int = 1) -> dict[str, Range]:
         """The seconds of a pass of one or two rows, before any overlap."""
         it, hit_rate = self.weights, self.hit_rate if hit_rate is None else hit_rate
-        use = "one row" if rows == 1 else "two rows"
+        use, shared = "one row" if rows == 1 else "two rows", assumed("shared_experts")
         layers = self.store.layers * self.overhead * (1 + (rows - 1) * assumed("second_row_overhead"))
         return {
             "reads": rows * self._reading(it, costs, hit_rate) * speed.read_for_a_miss(self.routing.recall),
             "dense": _multiplying(it.dense + it.routers + it.head, costs, use),
-            "experts": (rows - (rows - 1) * assumed("shared_experts")) * _multiplying(it.experts, costs, use),
+            "experts": rows * (1 - shared) * _multiplying(it.experts, costs)
+            + shared * _multiplying(it.experts, costs, use),
             "KV cache": rows * self.cost.context_bytes / costs.memory,
             "overhead": layers * costs.layer,
         }
