@@ -67,9 +67,9 @@ class Layer(nn.Module):
     def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
         raise NotImplementedError
 
-    def close(self, before: BeforeExperts, mixed: mx.array) -> mx.array:
+    def close(self, mixed: mx.array, *before: Any) -> mx.array:
         """`finish`, for a mixture to which `shared` has been added."""
-        return self.finish(before, mixed)
+        return self.finish(BeforeExperts(*before), mixed)
 
 # %% ../../nbs/models/decoder.ipynb #cfefea25
 class _CapturedCache(NamedTuple):
@@ -96,33 +96,24 @@ def _attend_by_replay(layer: Layer, stream: mx.array, rows: Rows, state: LayerSt
     return BeforeExperts(*run_over_caches(layer, work, [stream, rows.cos, rows.sin, rows.spans], [keys, values]))
 
 # %% ../../nbs/models/decoder.ipynb #2c45252e
-def _routed(layer: Layer, x: mx.array) -> tuple[mx.array, ...]:
-    return *layer.route(x), layer.shared and layer.shared(x)
-
-
-def _recurrent_half(layer: Layer, stream: mx.array, fields: list[dict[str, Any]], tentative: bool) -> Any:
+def _recurrent_half(layer: Layer, stream: mx.array, fields: list[Any], tentative: bool) -> Any:
     state, unknown = layer.new_state(), [cast(Any, None)] * 7
     for memory, own in zip(state.values(), fields, strict=True):
         vars(memory).update(own)
     before = layer.attend(stream, Rows(*unknown, tentative), state)  # type: ignore[call-arg]
-    return [*before], _routed(layer, before.x), [vars(memory) for memory in state.values()]
+    return [*before], layer.route(before.x), layer.shared and layer.shared(before.x), [*map(vars, state.values())]
 
 
 def _first_half(layer: Layer, stream: mx.array, rows: Rows, state: LayerState) -> tuple[Any, ...]:
-    """For a few rows: what waits for the experts, their indices and weights, and a call that gives `shared`."""
-    if not on_metal():
+    """For a few rows: what waits for the experts, their route, and a call that gives `shared`."""
+    if not (layer.recurrent and on_metal()):
         before = (_attend_by_replay if layer.plain else type(layer).attend)(layer, stream, rows, state)
-        return before, *layer.route(before.x), lambda: layer.shared(before.x)
-    if layer.recurrent:
-        fields: list[Any] = [vars(memory) for memory in state.values()]
-        key = len(stream), rows.tentative
-        parts, (indices, weights, shared), new = replayed(layer, key, _recurrent_half, stream, fields, rows.tentative)
-        for own, changed in zip(fields, new, strict=True):
-            own.update(changed)
-        return BeforeExperts(*parts), indices, weights, lambda: shared
-    before = layer.attend(stream, rows, state)
-    indices, weights, shared = replayed(layer, len(stream), _routed, before.x)
-    return before, indices, weights, lambda: shared
+        return before, layer.route(before.x), lambda: layer.shared(before.x)
+    given = stream, [*map(vars, state.values())], rows.tentative
+    parts, chosen, shared, fields = replayed(layer, (len(stream), rows.tentative), _recurrent_half, *given)
+    for memory, own in zip(state.values(), fields, strict=True):
+        vars(memory).update(own)
+    return BeforeExperts(*parts), chosen, lambda: shared
 
 # %% ../../nbs/models/decoder.ipynb #9d2c6fb6
 LAZY_ROWS = 8
@@ -138,9 +129,9 @@ def run_layer(
     """Take `streams`, one array for each block of rows, through a layer, in place. Returns the router's input."""
     eager, predict_next = len(blocks[0].ids) > LAZY_ROWS, None if following is None else following.chosen
     if not eager and len(blocks) == 1:
-        before, indices, weights, shared = _first_half(layer, streams[0], blocks[0], state)
-        plus = [shared] if layer.shared else []
-        streams[0] = layer.close(before, layer.experts(before.x, indices, weights, predict_next, *plus))
+        before, chosen, shared = _first_half(layer, streams[0], blocks[0], state)
+        mixed = layer.experts(before.x, *chosen, predict_next, *[shared] * bool(layer.shared))  # type: ignore[call-arg]
+        streams[0] = layer.close(mixed, *before)
         return before.x
     for i, rows in enumerate(blocks):
         streams[i] = layer.attend(streams[i], rows, state)

@@ -7,9 +7,10 @@ __all__ = ['Function', 'RESHAPES', 'FORMULAS', 'REDUCTIONS', 'verdicts', 'FUSED_
 
 # %% ../../nbs/ops/fusing.ipynb #3529232c
 import math
+import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial, wraps
 from itertools import accumulate, count
 from typing import Any, NamedTuple, TypeVar
@@ -393,24 +394,15 @@ def _program(work: Callable[..., Any], arrays: Sequence[mx.array], calls: list[C
 FUSED_ROWS = 8
 
 
-def _replayable(work: Callable[..., Any], given: Sequence[Any], expected: Any, name: str) -> Callable[..., Any]:
+def _replayable(work: Callable[..., Any], given: Sequence[Any], expected: Any, method: Any) -> Callable[..., Any]:
     compiled = mx.compile(work)
     try:
         found = compiled(*given)
     except (ValueError, RuntimeError):  # it waits for some result
         return work
-    pairs = zip(*(dict(tree_flatten(it)).values() for it in (found, expected)), strict=True)
-    return compiled if metal.passes(f"program {name}", lambda: [it for it in pairs if it[1] is not None]) else work
-
-
-def _compiled(work: Callable[..., Any], arrays: Sequence[mx.array], calls: list[Call]) -> Callable[..., Any] | None:
-    try:
-        if not (program := _program(work, arrays, calls)):
-            return None
-    except Unfusable:
-        return None
-    compiled, kind = _replayable(program.__call__, arrays, calls[-1].inputs, work.__qualname__), type(calls[-1].result)
-    return lambda *given: unflatten(kind, compiled(*given))
+    leaves = zip(*(dict(tree_flatten(it)).values() for it in (found, expected)), strict=True)
+    pairs = [pair for pair in leaves if isinstance(pair[1], mx.array)]
+    return compiled if metal.passes(f"program {method.__qualname__}", lambda: pairs) else work
 
 
 def run_fused(programs: dict[Any, Any], work: Callable[..., Any], *arrays: mx.array) -> Any:
@@ -419,7 +411,11 @@ def run_fused(programs: dict[Any, Any], work: Callable[..., Any], *arrays: mx.ar
         return work(*arrays)
     if (key := tuple([(array.shape, array.dtype) for array in arrays])) in programs:
         return (programs[key] or work)(*arrays)
-    programs[key] = _compiled(work, arrays, calls := _calls(work, arrays))
+    programs[key], calls = None, _calls(work, arrays)
+    with suppress(Unfusable):
+        if program := _program(work, arrays, calls):
+            compiled, kind = _replayable(program.__call__, arrays, calls[-1].inputs, work), type(calls[-1].result)
+            programs[key] = lambda *given: unflatten(kind, compiled(*given))
     return calls[-1].result
 
 # %% ../../nbs/ops/fusing.ipynb #92f70448
@@ -428,5 +424,5 @@ def replayed(owner: Any, key: Any, work: Callable[..., Any], *given: Any) -> Any
     if known := (programs := owner.__dict__.setdefault("programs", {}).setdefault(work, {})).get(key):
         return known(*given)
     result = work(owner, *given)
-    programs[key] = _replayable(partial(work, owner), given, result, work.__qualname__)
+    programs[key] = _replayable(partial(work, weakref.proxy(owner)), given, result, work)
     return result

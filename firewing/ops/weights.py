@@ -330,8 +330,7 @@ def random_parts(e: Encoding, random: np.random.Generator) -> list[np.ndarray]:
         return random.integers(256, size=shape, dtype=np.uint8)
 
     def floats(format: str, count: int, spread: float) -> np.ndarray:
-        with mx.stream(mx.cpu):
-            return np.array(mx.array(random.normal(0, spread, count)).astype(PLAIN_TYPES[format]).view(mx.uint8))
+        return np.array(mx.array(random.normal(0, spread, count)).astype(PLAIN_TYPES[format]).view(mx.uint8))
 
     weights, info = e.rows * e.cols, FORMAT_TABLE[e.format]
     blocks = weights // info.weights

@@ -69,9 +69,6 @@ class WaveExecutor:
     def waves(self, cache: ExpertCache, layer: int) -> Iterator[Wave]:
         return cache.waves(layer)
 
-    def submit(self, results: list[mx.array]) -> None:
-        """Make sure that a wave's `results` are computed before its slots are refilled. Here they already are."""
-
     def compute(
         self, cache: ExpertCache, layer: int, x: mx.array, indices: mx.array, weights: mx.array, plus: Any, *how: Any
     ) -> mx.array:
@@ -86,7 +83,7 @@ class WaveExecutor:
                 sources, experts = mx.array(pairs[order] // top, mx.int32), mx.array(members[order], mx.int32)
                 results.append(expert_mlp(x, bank, sources, experts, *how))
                 computed.append(pairs[order])
-            self.submit(results[earlier:])
+            finish(results[earlier:])  # before their slots are refilled
         return mix(results, mx.array(np.argsort(np.concatenate(computed)).reshape(rows, top), mx.int32), weights, plus)
 
 
@@ -111,9 +108,6 @@ class LazyExecutor(WaveExecutor):
     def waves(self, cache: ExpertCache, layer: int) -> Iterator[Wave]:
         half = min(staging_slots(cache.store.top) + cache.spare, cache.capacity) // 2
         return cache.waves(layer, first=half, later=half, reuse_views=True)
-
-    def submit(self, results: list[mx.array]) -> None:
-        finish(results)
 
 
 class QueuedExecutor(LazyExecutor):

@@ -46,7 +46,7 @@ def test_a_finished_result_is_not_waited_for_again():
 
 def test_a_decoded_layer(engine):
     _, with_ngrams, deltanet, attention = layers = decode_counts(engine, context=300)
-    assert deltanet["kernels"] <= 31 and attention["kernels"] <= 36 and with_ngrams["kernels"] <= 78
+    assert deltanet["kernels"] <= 31 and attention["kernels"] <= 36 and with_ngrams["kernels"] <= 38
     assert all(layer["waits"] == 1 and layer["submissions"] <= 3 for layer in layers)
 
 

@@ -1,5 +1,6 @@
 """What decoding on Metal does once and not again: Python, and compiling."""
 
+import sys
 from collections import Counter
 from itertools import count
 from unittest.mock import patch
@@ -16,6 +17,7 @@ from firewing.api.model import engine_of
 from firewing.engine import generate as loop
 from firewing.engine.generate import forward
 from firewing.engine.speculative import WidthChooser
+from firewing.models import decoder
 from firewing.models.blocks.deltanet import DeltaNet
 from firewing.ops import attention, metal
 from firewing.ops.fusing import FUSED_ROWS
@@ -71,3 +73,27 @@ def test_the_chooser_does_not_learn_from_a_window_that_checked_a_kernel():
         chooser.__init__()
         model.generate([1, 2], max_tokens=6, ignore_eos=True, draft="none")
     assert (chooser.windows, len(chooser.unfitted)) == (5, 3)  # nor is the first timed
+
+
+def test_the_python_calls_of_a_decoded_layer(monkeypatch):
+    """A count that stands for the host's time. The first layer has a DeltaNet, and here every expert hits."""
+    calls, found, run_layer = [], [], decoder.run_layer
+    monkeypatch.setattr(attention, "enqueue", lambda result, _: result)
+
+    def profiled(*given):
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_globals.get("__name__") or ""))
+        try:
+            return run_layer(*given)
+        finally:
+            sys.setprofile(None)
+            found.append(sum(name.startswith("firewing") for name in calls))
+            calls.clear()
+
+    monkeypatch.setattr(decoder, "run_layer", profiled)
+    with counting(), firewing.load(FIXTURES / "qwen-small") as model:
+        state = (engine := engine_of(model)).network.new_state()
+        engine.memory.slot_limit = engine.cache.store.layers * engine.cache.store.experts - 1
+        for _ in range(3):
+            found.clear()
+            forward(engine, [1], state)
+    assert found[0] <= 105

@@ -29,15 +29,13 @@ class Qwen35Layer(DecoderLayer):
         else:
             self.linear_attn = DeltaNet(c)
         self.mlp, self.plain, self.recurrent = QwenMoE(c), attends, not attends
-
-    def shared(self, x: mx.array) -> mx.array:
-        return self.mlp.shared(x)
+        self.shared = self.mlp.shared
 
     def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
-        return self.close(before, routed + self.shared(before.x))
+        return before.stream + (routed + self.shared(before.x))
 
-    def close(self, before: BeforeExperts, mixed: mx.array) -> mx.array:
-        return before.stream + mixed
+    def close(self, mixed: mx.array, *before: Any) -> mx.array:
+        return before[0] + mixed
 
 # %% ../../../nbs/models/qwen3_5_moe/model.ipynb #bff727b4
 class Qwen35(StandardDecoder):

@@ -298,6 +298,7 @@ class QwenLayer(Layer):
             self.linear_attn = DeltaNet(c)
         self.attn_hyper_connection, self.mlp_hyper_connection = StreamGate(c), StreamGate(c)
         self.mlp, self.recurrent = QwenMoE(c), not attends and table is None
+        self.shared = self.mlp.shared
 
     def new_state(self) -> LayerState:
         return self.mixer.new_state() | ({"ngram": self.ple.conv1d.new_state()} if "ple" in self else {})
@@ -312,18 +313,12 @@ class QwenLayer(Layer):
     def _reopened(self, mixed: mx.array, *opened: mx.array) -> BeforeExperts:
         return self.mlp_hyper_connection.open(written(BeforeExperts(*opened), mixed))
 
-    def shared(self, x: mx.array) -> mx.array:
-        return self.mlp.shared(x)
-
     def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
         return written(before, routed + self.shared(before.x))
 
-    def close(self, before: BeforeExperts, mixed: mx.array) -> mx.array:
-        return self._closed(mixed, *before)  # type: ignore[arg-type]
-
     @fused
-    def _closed(self, result: mx.array, *opened: mx.array) -> mx.array:
-        return written(BeforeExperts(*opened), result)
+    def close(self, mixed: mx.array, *before: Any) -> mx.array:
+        return written(BeforeExperts(*before), mixed)
 
 # %% ../../../nbs/models/qwen4_exp/model.ipynb #4e0711a0
 def token_bytes(c: QwenConfig) -> int:
