@@ -105,7 +105,8 @@ def test_the_command_prints_the_answer_and_one_closing_line(model):
 
 def test_json_has_the_fields_of_a_reply(tmp_path):
     (tmp_path / "ids").write_text("[1, 2, 3]")
-    reply = firewing_json("generate", "--ids", tmp_path / "ids", "--model", FIXTURES / "qwen-odd", "--max-tokens", 3)
+    given = "--ids", tmp_path / "ids", "--model", FIXTURES / "qwen-odd", "--max-tokens", 3, "--seed", 1
+    reply = firewing_json("generate", *given)
     assert reply["prompt_ids"] == [1, 2, 3] and reply["mode"] == "exact" and len(reply["token_ids"]) == 3
     assert {"text", "reasoning", "tool_calls", "finish_reason"} <= set(reply)
     assert reply["stats"]["peak_memory_bytes"] > 0 and reply["stats"]["decode_tokens_per_second"] > 0
