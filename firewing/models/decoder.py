@@ -96,19 +96,26 @@ def _attend_by_replay(layer: Layer, stream: mx.array, rows: Rows, state: LayerSt
     return BeforeExperts(*run_over_caches(layer, work, [stream, rows.cos, rows.sin, rows.spans], [keys, values]))
 
 # %% ../../nbs/models/decoder.ipynb #2c45252e
+def _routed(layer: Layer, x: mx.array) -> Any:
+    return layer.route(x), layer.shared and layer.shared(x)
+
+
 def _recurrent_half(layer: Layer, stream: mx.array, fields: list[Any], tentative: bool) -> Any:
     state, unknown = layer.new_state(), [cast(Any, None)] * 7
     for memory, own in zip(state.values(), fields, strict=True):
         vars(memory).update(own)
     before = layer.attend(stream, Rows(*unknown, tentative), state)  # type: ignore[call-arg]
-    return [*before], layer.route(before.x), layer.shared and layer.shared(before.x), [*map(vars, state.values())]
+    return [*before], *_routed(layer, before.x), [*map(vars, state.values())]
 
 
 def _first_half(layer: Layer, stream: mx.array, rows: Rows, state: LayerState) -> tuple[Any, ...]:
     """For a few rows: what waits for the experts, their route, and a call that gives `shared`."""
     if not (layer.recurrent and on_metal()):
         before = (_attend_by_replay if layer.plain else type(layer).attend)(layer, stream, rows, state)
-        return before, layer.route(before.x), lambda: layer.shared(before.x)
+        chosen, shared = (
+            replayed(layer, len(stream), _routed, before.x) if on_metal() else (layer.route(before.x), None)
+        )
+        return before, chosen, lambda: layer.shared(before.x) if shared is None else shared
     given = stream, [*map(vars, state.values())], rows.tentative
     parts, chosen, shared, fields = replayed(layer, (len(stream), rows.tentative), _recurrent_half, *given)
     for memory, own in zip(state.values(), fields, strict=True):
