@@ -100,7 +100,7 @@ def examined(location: Path, name: str) -> Found:
             raise incomplete(location, f"Run `firewing pull {name}`.")
     except CheckpointError as cause:
         return Found(name, location, size, problem=str(cause))
-    kind = f"pack {read_manifest(location).format}" if is_pack(location) else "safetensors"
+    kind = f"pack {read_manifest(location).kind}" if is_pack(location) else "safetensors"
     family = weight_map.catalog.config["model_type"]
     return Found(name, location, size, "GGUF" if is_gguf(location) else kind, family, weight_map.layout.mode)
 

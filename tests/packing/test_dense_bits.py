@@ -17,6 +17,7 @@ from firewing.ops.weights import Encoding, affine_parts, matrix_from_parts
 from firewing.packing import compact, packer
 from firewing.packing.compact import CalibratedAffine, CompactOptions
 from firewing.packing.packer import narrowed_paths, pack
+from firewing.planning.plan import examined
 from firewing.storage.formats.affine import Affine
 
 SMALL = FIXTURES / "granite-small"
@@ -159,3 +160,4 @@ def test_the_command_keeps_its_budget_and_others_name_the_width(tmp_path):
     budget = run_firewing(*command, "--memory", "50MB").stderr.split()[-1].rstrip(".")
     assert firewing_json(*command, "--memory", budget)["peak_memory_bytes"] <= parse_size(budget)
     assert firewing_json("census", tmp_path / "out")["pack"] == "compact with 6-bit dense weights"
+    assert "pack compact with 6-bit dense weights" in vars(examined(tmp_path / "out", "out")).values()
