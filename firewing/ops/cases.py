@@ -141,10 +141,9 @@ def _whole_blocks(cols: int, variants: Sequence[Variant]) -> int:
 
 
 def _exact(x: mx.array, matrix: Matrix, rounded: bool = False) -> mx.array:
-    with mx.stream(mx.cpu):
-        rounded &= matrix.encoding.format == "trellis"
-        values = trellis_rows(matrix, slice(None), ROUNDED_CODEBOOK) if rounded else matrix.values()
-        return x @ values.astype(mx.float32).T + (0 if (bias := bias_of(matrix)) is None else bias)
+    rounded &= matrix.encoding.format == "trellis"
+    values = trellis_rows(matrix, slice(None), ROUNDED_CODEBOOK) if rounded else matrix.values()
+    return x @ values.astype(mx.float32).T + (0 if (bias := bias_of(matrix)) is None else bias)
 
 
 def linear_case(random: np.random.Generator, linears: Operation, variants: Sequence[Variant], tile: int) -> Case:
@@ -157,8 +156,7 @@ def linear_case(random: np.random.Generator, linears: Operation, variants: Seque
 def rows_case(random: np.random.Generator, matrix_rows: Operation, variant: Variant) -> Case:
     (matrix,) = random_slot([_encoding(variant, 41, _whole_blocks(320, [variant]))], random)
     ids = mx.array(random.permutation(41), mx.int32)
-    with mx.stream(mx.cpu):
-        expected = matrix.values(ids).astype(mx.float32)
+    expected = matrix.values(ids).astype(mx.float32)
     return [(mx.concatenate([matrix_rows(matrix, some) for some in (ids[:3], ids[3:])]), expected)]
 
 # %% ../../nbs/ops/cases.ipynb #992c06b8
@@ -185,8 +183,7 @@ def experts_case(
     x = mx.array(random.normal(0, 4 if activation == "clamped_swiglu" else 1, (3, width)))
     chosen = random.permutation([*range(12), *[5] * (tile + 1)]).tolist()
     rows, exact, expected = random.integers(3, size=len(chosen)).tolist(), partial(_exact, rounded=rounded), []
-    with mx.stream(mx.cpu):
-        for gate, up, down in experts:
-            expected.append(exact(activate(exact(x, gate), activation, exact(x, up)), down))
-        stacked = mx.stack([expected[number][row] for number, row in zip(chosen, rows, strict=True)])
+    for gate, up, down in experts:
+        expected.append(exact(activate(exact(x, gate), activation, exact(x, up)), down))
+    stacked = mx.stack([expected[number][row] for number, row in zip(chosen, rows, strict=True)])
     return [(expert_mlp(x, experts, rows, chosen, activation, tile, rounded), stacked)]

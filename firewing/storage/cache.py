@@ -192,7 +192,7 @@ class ExpertCache:
         wave, least = Wave(), first
         while self.loader.remaining:
             try:
-                arrived = self.loader.next_wave()
+                arrived = self.loader.next_wave(least - len(wave))
             except self.reader.Failure as failure:
                 raise explained(failure, self.store, self.reader) from None
             if not (arrived or wave or self._queued):

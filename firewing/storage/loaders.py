@@ -104,10 +104,10 @@ class ThreadLoader:
         self._expected = deque((layer, n) for n in dict.fromkeys(experts.ravel().tolist()) if not self.held[layer, n])
         self._feed()
 
-    def next_wave(self) -> list[tuple[int, int]]:
+    def next_wave(self, least: int = 1) -> list[tuple[int, int]]:
         self._feed()
         for key, arrival in list(self._arriving.items()):
-            if not self._ready or arrival.done():
+            if len(self._ready) < least or arrival.done():
                 [read.result() for read in arrival.reads]
                 self.held[key], self._slot_of[key] = True, self._arriving.pop(key).slot
                 self._ready.append(key)

@@ -51,9 +51,9 @@ void make_loader(Loader* self, std::shared_ptr<Reader> reader, int layers, int e
   new (self) Loader(std::move(reader), layers, experts, {runs.begin(), runs.end()}, std::move(starts));
 }
 
-auto next_wave(Loader& self) {
+auto next_wave(Loader& self, size_t least) {
   std::vector<std::pair<int, int>> wave;
-  for (const Landed& landed : self.next_wave(heed_signals)) wave.emplace_back(landed.expert, landed.slot);
+  for (const Landed& landed : self.next_wave(heed_signals, std::max<size_t>(least, 1))) wave.emplace_back(landed.expert, landed.slot);
   return wave;
 }
 
@@ -90,7 +90,7 @@ NB_MODULE(reader, m) {
         return self.begin(layer, span_of(chosen), span_of(scores), share);
       })
       .def("prefetch", [](Loader& self, int layer, const Array<const int32_t>& predicted) { self.prefetch(layer, span_of(predicted)); })
-      .def("next_wave", next_wave, Unlocked())
+      .def("next_wave", next_wave, "least"_a = 1, Unlocked())
       .def("recycle", &Loader::recycle)
       .def("settle", &Loader::settle, Unlocked())
       .def_prop_ro("remaining", &Loader::remaining)

@@ -113,7 +113,7 @@ void Loader::prefetch(int layer, std::span<const int32_t> predicted) {
   feed();
 }
 
-std::vector<Landed> Loader::next_wave(const Pause& pause) {
+std::vector<Landed> Loader::next_wave(const Pause& pause, size_t least) {
   const auto has_landed = [&](int key) { return transfer_of(key).over(); };
   const auto has_stopped = [&](int slot) { return slots_[slot]->transfer.over(); };
   for (;;) {
@@ -125,9 +125,10 @@ std::vector<Landed> Loader::next_wave(const Pause& pause) {
       held[key] = true, ready_.push_back(key), arriving_.erase(arriving_.begin() + i);
     }
     const bool wants_slot = !missing_.empty() || !predicted_.empty();
-    if (!ready_.empty() || (arriving_.empty() && (missing_.empty() || abandoned_.empty()))) break;
+    if (ready_.size() >= least || (arriving_.empty() && (!ready_.empty() || missing_.empty() || abandoned_.empty()))) break;
+    const ptrdiff_t more = std::clamp<size_t>(arriving_.size(), 1, least - ready_.size());
     reader_->wait([&] {
-      return std::any_of(arriving_.begin(), arriving_.end(), has_landed) ||
+      return std::count_if(arriving_.begin(), arriving_.end(), has_landed) >= more ||
              (wants_slot && std::any_of(abandoned_.begin(), abandoned_.end(), has_stopped));
     }, pause);
   }

@@ -30,8 +30,9 @@ class Loader {
   int begin(int layer, std::span<const int32_t> chosen, std::span<const double> scores, int share);
   // Prefetches these experts of a layer, likeliest first, whenever the disk and a slot are not needed for a miss.
   void prefetch(int layer, std::span<const int32_t> predicted);
-  // Waits for some of the chosen experts. There are none only if all have been given, or if `recycle` is due.
-  std::vector<Landed> next_wave(const Pause& pause = {});
+  // Waits for `least` of the chosen experts, or for all that have slots. There are none only if all have been given, or
+  // if `recycle` is due.
+  std::vector<Landed> next_wave(const Pause& pause = {}, size_t least = 1);
   // Frees the slots of the waves so far, except for experts that stay.
   void recycle();
   // Comes to rest from any state: whatever is not held is free.

@@ -71,7 +71,7 @@ int visit_at_random(unsigned seed) {
     loader.prefetch((layer + 1) % kLayers, some());
     try {
       while (loader.remaining() && random() % 40) {  // or else the visit is broken off
-        const auto wave = loader.next_wave();
+        const auto wave = loader.next_wave({}, 1 + random() % 4);
         CHECK(!wave.empty());
         if (random() % 4 == 0) usleep(100);
         for (const Landed& it : wave) CHECK(due.erase(it.expert)), check_bytes(layer * kExperts + it.expert, it.memory);

@@ -123,14 +123,15 @@ def tokens(folder: str, slots: int, hit_rate: float, context: int) -> Iterator[d
             yield spent | {"rest": rest, "sampling": clock() - start}
 
 
-def side_by_side(checkouts: Mapping[str, Path], *how: Any, turns: int = 20) -> dict[str, dict[str, float]]:
-    """For each checkout, the medians of `tokens(*how)`. A turn is 12 tokens, and the first two turns are left out."""
-    found: Any = {name: defaultdict(list) for name in checkouts}
+def side_by_side(runs: Mapping[str, tuple[Path, Path]], *how: Any, turns: int = 20) -> dict[str, dict[str, float]]:
+    """For each checkout and model, the medians of `tokens`. A turn is 12 tokens, and the first two are left out."""
+    found: Any = {name: defaultdict(list) for name in runs}
     with ExitStack() as stack:
-        start = partial(subprocess.Popen, [sys.executable, __file__, json.dumps(how)], stdin=-1, stdout=-1, bufsize=0)
-        workers: Any = {name: start(env=os.environ | {"PYTHONPATH": str(root)}) for name, root in checkouts.items()}
-        for worker in workers.values():
-            stack.enter_context(worker)
+        workers: Any = {}
+        for name, (root, model) in runs.items():
+            command, env = [sys.executable, __file__, json.dumps([str(model), *how])], {"PYTHONPATH": str(root)}
+            worker = subprocess.Popen(command, stdin=-1, stdout=-1, bufsize=0, env=os.environ | env)
+            workers[name] = stack.enter_context(worker)
         for turn in range(-2, turns):
             for name, worker in workers.items():
                 worker.stdin.write(b"\n")

@@ -26,7 +26,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_map
 
-from firewing.ops import metal
+from firewing.ops import metal, metal_matmul
 from firewing.ops.backend import using
 
 MOST_BUFFERS, MOST_THREADS, LEAST_DEVICE_SIZE = 31, 1024, 8  # MLX makes a shorter input `constant`, not `device`
@@ -168,7 +168,7 @@ def _copied(result: Any) -> Any:
 @contextmanager
 def emulated_metal(run: Callable[..., list[mx.array]] = run_or_trace) -> Iterator[None]:
     """Use the Metal backend for the length of a block, with `run` in place of the GPU."""
-    metal.kernel.cache_clear()
+    metal.kernel.cache_clear(), metal_matmul.plan_experts.cache_clear()
     try:
         with (
             patch("mlx.core.fast.metal_kernel", partial(partial, run)),
@@ -178,4 +178,4 @@ def emulated_metal(run: Callable[..., list[mx.array]] = run_or_trace) -> Iterato
         ):
             yield
     finally:
-        metal.kernel.cache_clear()
+        metal.kernel.cache_clear(), metal_matmul.plan_experts.cache_clear()
