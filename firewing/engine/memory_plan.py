@@ -58,7 +58,8 @@ class MemoryPlan:
 
     @property
     def buffer_cache(self) -> int:
-        return min(128_000_000, max(2_000_000, BLOCK_ROWS * self.footprint.block_row))
+        most = max(32_000_000, (self.budget - self.loaded) // 64) if self.lazy else 128_000_000
+        return min(128_000_000, most, max(2_000_000, BLOCK_ROWS * self.footprint.block_row))
 
     @property
     def reserve(self) -> int:

@@ -213,8 +213,9 @@ def plan_experts(layouts: tuple[Any, ...], rows: tuple[int, ...], chosen: tuple[
             order += pairs.tolist()
 
     def run(x: mx.array, buffers: list[mx.array]) -> mx.array:
-        results = ((launches(x, [buffers[it] for it in slots]), size) for launches, slots, size in runs)
-        joined = mx.concatenate([enqueue(it, size * len(it)) if in_prompt else it for it, size in results])
+        found = ((launches(x, [buffers[it] for it in slots]), size) for launches, slots, size in runs)
+        results = [enqueue(it, size * len(it)) if in_prompt else it for it, size in found]
+        joined = mx.concatenate(results) if results[1:] else results[0]
         return joined if order == sorted(order) else joined[mx.array(np.argsort(order))]
 
     return run if in_prompt or runs[1:] else runs[0][0]

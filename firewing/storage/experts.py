@@ -106,8 +106,8 @@ class LazyExecutor(WaveExecutor):
         return lambda: predicted
 
     def waves(self, cache: ExpertCache, layer: int) -> Iterator[Wave]:
-        half = min(staging_slots(cache.store.top) + cache.spare, cache.capacity) // 2
-        return cache.waves(layer, first=half, later=half, reuse_views=True)
+        least = min((staging_slots(cache.store.top) + cache.spare) // 2, cache.capacity * 3 // 4)
+        return cache.waves(layer, first=least, later=least, reuse_views=True)
 
 
 class QueuedExecutor(LazyExecutor):

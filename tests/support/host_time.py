@@ -123,13 +123,13 @@ def tokens(folder: str, slots: int, hit_rate: float, context: int) -> Iterator[d
             yield spent | {"rest": rest, "sampling": clock() - start}
 
 
-def side_by_side(runs: Mapping[str, tuple[Path, Path]], *how: Any, turns: int = 20) -> dict[str, dict[str, float]]:
-    """For each checkout and model, the medians of `tokens`. A turn is 12 tokens, and the first two are left out."""
+def side_by_side(runs: Mapping[str, tuple[Any, ...]], turns: int = 40) -> dict[str, dict[str, float]]:
+    """For each run, a checkout and the arguments of `tokens`: its medians. Two turns of 12 tokens warm it up."""
     found: Any = {name: defaultdict(list) for name in runs}
     with ExitStack() as stack:
         workers: Any = {}
-        for name, (root, model) in runs.items():
-            command, env = [sys.executable, __file__, json.dumps([str(model), *how])], {"PYTHONPATH": str(root)}
+        for name, (root, *how) in runs.items():
+            command, env = [sys.executable, __file__, json.dumps(how, default=str)], {"PYTHONPATH": str(root)}
             worker = subprocess.Popen(command, stdin=-1, stdout=-1, bufsize=0, env=os.environ | env)
             workers[name] = stack.enter_context(worker)
         for turn in range(-2, turns):

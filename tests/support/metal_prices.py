@@ -19,6 +19,7 @@ import numpy as np
 from metal_counts import kernels_in
 from metal_shim import emulated_metal
 
+from firewing.engine.memory import DRIVER_BYTES
 from firewing.engine.memory_plan import PROMPT_SLOTS, MemoryPlan, PassDemand, pass_demand
 from firewing.loading.twins import published_configs
 from firewing.loading.weight_map import build_network, narrow_kv_cache, precision_for
@@ -31,7 +32,7 @@ from firewing.storage.policy import LEAST_SLOTS
 from firewing.storage.reader import Slot
 
 INSTRUCTIONS, FLOPS, BYTES = 1.31e12, 1.3e12, 58e9  # in a second. A matmul reaches half of the peak
-BUDGET, PROCESS = 11_400_000_000, 150_000_000
+BUDGET, PROCESS = 11_400_000_000, 150_000_000 + DRIVER_BYTES
 CHANNEL, DECODE = 11, 28  # instructions: for a channel of a head and key; for a weight of the dearest format
 
 GRANITE = dict(model_type="granitemoe", vocab_size=49_155, hidden_size=1024, intermediate_size=512)
