@@ -14,7 +14,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
