@@ -190,19 +190,19 @@ def carried_file(name: str) -> Path:
 
 @cache
 def settings() -> configparser.ConfigParser:
-    """The contents of `settings.ini`."""
+    """The sections of both files."""
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes="#")
-    path = carried_file("settings.ini")
     try:
-        parser.read_string(read_text(path), str(path))
+        for path in map(carried_file, ("estimates.ini", "settings.ini")):
+            parser.read_string(read_text(path), str(path))
     except configparser.Error as cause:
         raise FirewingError(f"The settings cannot be read. {' '.join(str(cause).split())}") from cause
     return parser
 
 # %% ../../nbs/base/files.ipynb #cf2d51fa
-def setting(section: str, key: str, read: Callable[[str], Any] = str, wanted: str = "text") -> Any:
-    """One value, as `read` makes it. `wanted` says in a message what `read` takes."""
-    place = f"{carried_file('settings.ini')}: {key} in [{section}]"
+def setting(section: str, key: str, read: Callable = str, wanted: str = "text", file: str = "settings.ini") -> Any:
+    """One value, as `read` makes it. A message says that it is `wanted` in `file`."""
+    place = f"{carried_file(file)}: {key} in [{section}]"
     if not (text := settings().get(section, key, fallback="")):
         raise FirewingError(f"{place} is missing. It must be {wanted}.")
     try:

@@ -33,11 +33,11 @@ def _two(section: str, key: str) -> tuple[float, float]:
         first, second = map(number_in(0, 1e6), text.split())
         return first, second
 
-    return setting(section, key, read, "two numbers, such as 10 2")
+    return setting(section, key, read, "two numbers, such as 10 2", "estimates.ini")
 
 
 def assumed(key: str) -> Range:
-    return setting("estimate", key, *speed.range_of(number_in(0, 100), "a number from 0 to 100"))
+    return setting("estimate", key, *speed.range_of(number_in(0, 100), "a number from 0 to 100"), "estimates.ini")
 
 
 @dataclass(frozen=True)

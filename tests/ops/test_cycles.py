@@ -44,7 +44,7 @@ def test_the_counter_charges_every_lane_for_the_busiest():
 def test_the_estimates_have_the_counts_of_todays_kernels(format):
     counted = cycles_a_weight(format), cycles_in_a_prompt(format)
     stated = tuple(map(float, settings()["cycles"].get(format, "0 0").split()))
-    assert counted == pytest.approx(stated, rel=0.02), f"In settings.ini: {format} = {counted[0]:.1f} {counted[1]:.2f}"
+    assert counted == pytest.approx(stated, rel=0.02), f"estimates.ini: {format} = {counted[0]:.1f} {counted[1]:.2f}"
     assert counted[1] <= 1.02 * PAIR_WORK
 
 

@@ -138,7 +138,7 @@ def test_a_profile_with_peak_rates_alone_gets_an_estimate(edit):
 @pytest.mark.parametrize(
     ("section", "key", "value", "cause"),
     [
-        ("cycles", "q4_k", None, r"q4_k in \[cycles\] is missing"),
+        ("cycles", "q4_k", None, r"estimates.ini: q4_k in \[cycles\] is missing"),
         ("cycles", "q4_k", "8", "must be two numbers"),
         ("estimate", "misses", "1, 2", "or three with commas"),
         ("machine m1-mini-16gb", "likely_disk_per_second", "3GB, fast, 4GB", "must be a size"),

@@ -168,6 +168,7 @@ def edited_settings(tmp_path, monkeypatch):
     def edit(old, new):
         assert old in (text := (ROOT / "settings.ini").read_text())
         (tmp_path / "settings.ini").write_text(text.replace(old, new))
+        (tmp_path / "estimates.ini").symlink_to(ROOT / "estimates.ini")
         monkeypatch.setattr("firewing.base.files.carried_file", lambda name: tmp_path / name)
         settings.cache_clear()
 
@@ -195,6 +196,13 @@ def test_a_fault_in_the_settings_is_named(edited_settings, old, new, cause):
     edited_settings(old, new)
     with pytest.raises(FirewingError, match=cause):
         make_plan(str(FIXTURES / "qwen-small"), machine=machine_profile("m1-mini-16gb"))
+
+
+def test_a_users_own_settings_need_nothing_for_estimates(edited_settings):
+    text = (ROOT / "settings.ini").read_text()
+    edited_settings(text[text.index("likely_disk_per_second") :], "")
+    found = make_plan(TARGET, machine=machine_profile("m1-mini-16gb")).speed
+    assert 0 < found["estimated_tokens_per_second"] < found["decode_tokens_per_second"]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def current_commit() -> str | None:
     root = Path(host.__file__).parents[2]
     if not (root / "nbs").is_dir() or not (commit := _output("git", "-C", str(root), "rev-parse", "HEAD")):
         return None
-    inputs = ("firewing", "kernels", "nbs", "fixtures", "settings.ini")  # an experiment's own cells are in nbs
+    inputs = ("firewing", "kernels", "nbs", "fixtures", "*.ini")  # an experiment's own cells are in nbs
     return commit + "+changes" * bool(_output("git", "-C", str(root), "status", "--porcelain", "-uno", *inputs))
 
 
