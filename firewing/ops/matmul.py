@@ -12,7 +12,7 @@ from . import metal_matmul
 from .backend import chunk_length, cpu_kernels, enqueue, in_chunks, on_metal
 from .fusing import graph_break
 from .metal import FEW_ROWS
-from .weights import MXFP4_STEPS, Matrix, affine_parts, mxfp4_parts
+from .weights import FORMAT_TABLE, MXFP4_STEPS, Matrix, affine_parts, mxfp4_parts
 
 # %% ../../nbs/ops/matmul.ipynb #2f0c1854
 def dequantize_tile(weight: Matrix, tile: slice) -> mx.array:
@@ -53,7 +53,8 @@ def linear(x: mx.array, weight: Matrix) -> mx.array:
 @graph_break
 def linears(x: mx.array, weights: Sequence[Matrix]) -> list[mx.array]:
     """`linear` of one input with each of several weights."""
-    if kernels := cpu_kernels():
+    roundings = (it.activation_bits for it in weights if FORMAT_TABLE[it.encoding.format].integers)
+    if (kernels := cpu_kernels()) and len(set(roundings)) <= 1:
         return kernels.linears(x, [weight.native for weight in weights])
     return on_metal() and metal_matmul.linears(x, weights) or [linear(x, weight) for weight in weights]
 

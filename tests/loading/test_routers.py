@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import firewing
 from firewing.base.files import project_root
 from firewing.loading.weight_map import read_weight_map
 from firewing.ops.matmul import linear, matrix_rows
@@ -26,3 +27,11 @@ def test_a_router_is_not_widened_and_keeps_its_bits(name):
             x = mx.array(np.random.default_rng(count).normal(size=(count, cols)), mx.float32)
             difference = mx.abs(linear(x, router) - linear(x, wide)).max()
             assert difference <= (1e-5 if mx.metal.is_available() else 0)
+
+
+def test_a_quantized_router_shares_its_input_with_matrices_that_round_it():
+    """MLX's conversions quantize the shared expert's gate too."""
+    golden = np.load((folder := project_root() / "fixtures/mlx/qwen35-small") / "golden.npz")
+    with firewing.load(folder) as model:
+        assert np.abs(model.logits(golden["ids"].tolist()) - golden["logits"]).mean() < 0.1 * golden["logits"].std()
+        assert len(model.generate([1], max_tokens=3, ignore_eos=True).token_ids) == 3
