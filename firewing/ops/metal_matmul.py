@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -162,23 +162,30 @@ PROMPT_TILE, TILE_ROWS = 32, 16
 Run = Callable[[mx.array, list[mx.array]], mx.array]  # from x and the experts' buffers, to a row for each pair
 
 
+@lru_cache(maxsize=1024)
+def _prepare_half(at: Placed, up: Kind, gate: int, jobs: int, pairs: int, tile: int, rounded: bool) -> Launch:
+    inputs, rows = ("x", "jobs", *(f"slot{i}" for i in range(SLOTS))), at.place[0]
+    template: dict[str, Any] = dict(KIND=at.kind.number(rounded), UP=up.number(rounded), GATE=gate, TILE=tile)
+    groups = -(-rows // TILE_ROWS) if tile == PROMPT_TILE else at.groups()
+    return prepare("experts", inputs, {"out": (pairs, rows)}, (jobs, groups), **template)
+
+
 def two_launches(layouts: Sequence[Layout], rows: Sequence[int], chosen: Sequence[int], *how: Any) -> Run:
     """For at most `SLOTS` experts of the same kinds. `how` is the activation, the tile, and whether to round."""
     (activation, tile, rounded), (gate, up, down), places = how, layouts[0].kinds, layouts[0].places
-    order, jobs = np.argsort(chosen, kind="stable"), list[list[int]]()
-    for slot, (start, end) in enumerate(pairwise([0, *np.bincount(chosen).cumsum().tolist()])):
-        jobs += ([slot, first, min(tile, end - first), *layouts[slot].places] for first in range(start, end, tile))
     gathers = gate.format == "trellis" and max(rows) >= FEW_ROWS  # so as to rotate only the rows that are used
-    pairs = np.resize(np.stack([order, order if gathers else np.take(rows, order)], axis=1), max(8, 2 * len(rows)))
-    inputs, halves = ("x", "jobs", "pairs", *(f"slot{i}" for i in range(SLOTS))), []
-    for at, other, gating in ((Placed(gate, places), up, GATES[activation]), (Placed(down, places[20:]), down, 0)):
-        template: dict[str, Any] = dict(KIND=at.kind.number(rounded), UP=other.number(rounded), GATE=gating, TILE=tile)
-        groups = len(jobs), -(-at.place[0] // TILE_ROWS) if tile == PROMPT_TILE else at.groups()
-        halves.append(prepare("experts", inputs, {"out": (len(rows), at.place[0])}, groups, **template))
-    (first, second), tables = halves, (mx.array(jobs, mx.uint32), mx.array(pairs, mx.uint32))
+    pairs, jobs = [list[int]() for _ in layouts], []
+    for pair, slot in enumerate(chosen):
+        pairs[slot] += pair, pair if gathers else rows[pair]
+    for slot, own in enumerate(pairs):
+        for start in range(0, len(own), 2 * tile):
+            jobs.append([slot, *layouts[slot].places, *(own[start : start + 2 * tile] * tile)[: 2 * tile]])
+    table, sizes = mx.array(jobs, mx.uint32), (len(jobs), len(rows), tile, rounded)
+    first = _prepare_half(Placed(gate, places[:4]), up, GATES[activation], *sizes)
+    second = _prepare_half(Placed(down, places[20:24]), down, 0, *sizes)
 
     def run(x: mx.array, buffers: list[mx.array]) -> mx.array:
-        bound = *tables, *(buffers * SLOTS)[:SLOTS]
+        bound = table, *(buffers * SLOTS)[:SLOTS]
         (hidden,) = first([gate.rotate(x[mx.array(tuple(rows))] if gathers else x), *bound])
         return second([down.rotate(hidden), *bound])[0]
 
@@ -194,23 +201,24 @@ PAIR_WORK = 2.5  # the most cycles for a weight and a pair, in any format
 
 @lru_cache(maxsize=1024)
 def plan_experts(layouts: tuple[Any, ...], rows: tuple[int, ...], chosen: tuple[int, ...], *how: Any) -> Run | None:
-    (activation, rounds, in_prompt), alike, counts = how, dict[Any, list[int]](), np.bincount(chosen)
+    (activation, rounds, in_prompt), alike, served = how, dict[Any, list[int]](), [list[int]() for _ in layouts]
     if not all(layouts) or activation not in GATES:
         return None
     for number, layout in enumerate(layouts):
         alike.setdefault(layout.kinds, []).append(number)
-    tile, runs, order = 1 if (most := counts.max()) == 1 else TILE if most <= FEW_ROWS else PROMPT_TILE, [], []
+    for pair, number in enumerate(chosen):
+        served[number].append(pair)
+    tile, runs, order = 1 if (most := max(map(len, served))) == 1 else TILE if most <= FEW_ROWS else PROMPT_TILE, [], []
     for kinds, group in alike.items():
-        if not trusted(
-            experts_case, _checked, kinds, *(how := (activation, tile, rounds and kinds[0].format == "trellis"))
-        ):
+        how = activation, tile, rounds and kinds[0].format == "trellis"
+        if not trusted(experts_case, _checked, kinds, *how):
             return None
         for slots in (group[first : first + SLOTS] for first in range(0, len(group), SLOTS)):
-            (pairs,), (hidden, width) = np.isin(chosen, slots).nonzero(), layouts[slots[0]].places[:2]
+            pairs, (hidden, width) = sorted([pair for it in slots for pair in served[it]]), layouts[slots[0]].places[:2]
             for some in chunks(len(pairs), 0, int(PAIR_WORK * 3 * hidden * width)):
-                own = np.take(rows, pairs[some]).tolist(), np.searchsorted(slots, np.take(chosen, pairs[some]))
+                own = [rows[it] for it in pairs[some]], [slots.index(chosen[it]) for it in pairs[some]]
                 runs.append((two_launches([layouts[it] for it in slots], *own, *how), slots, 12 * (hidden + width)))
-            order += pairs.tolist()
+            order += pairs
 
     def run(x: mx.array, buffers: list[mx.array]) -> mx.array:
         found = ((launches(x, [buffers[it] for it in slots]), size) for launches, slots, size in runs)

@@ -1,6 +1,6 @@
 // A decoder for each weight format. nbs/ops/weights.ipynb has the layouts.
 //
-// A decoder gives a *part*: 8 neighbouring weights of a row, as levels with one scale and one bias. A lane takes a
+// A decoder gives a *part*: 8 weights of a row, as levels with one scale and one bias. A lane takes a
 // *step* of 1, 4 or 8 parts in an unrolled loop. There every position is a constant, and the compiler works out only
 // once what the parts share, such as a scale.
 //
@@ -24,6 +24,10 @@ struct Kind {
 
 template <int KIND>
 constexpr bool has_format(int format) { return int(Kind<KIND>::kFormat) == format; }
+
+// Where a part's weight i lies in its step. Parts follow each other, but in GGUF's MXFP4 one is the nibbles of four bytes.
+template <int KIND>
+INLINE uint column_of(uint within, uint i) { return has_format<KIND>(k_mxfp4_gguf) ? within / 2u + i % 4u + i / 4u * 16u : within + i; }
 
 // The size of a GGUF block. Other formats have none.
 template <int FORMAT>
@@ -106,8 +110,7 @@ INLINE half2 halves_of(uint placed) {
   return as_type<half2>(((placed & (sign | size)) + (0x80008000u - sign)) & (0x80008000u | size));
 }
 
-// MXFP4's nibbles at bit `at` of each half of a word, as 2^-14 of their values.
-INLINE half2 e2m1_pair(uint word, uint at) { return halves_of<4, 12>(at <= 9u ? word << (9u - at) : word >> (at - 9u)); }
+// MXFP4's nibbles come as 2^-14 of their values.
 INLINE Part e2m1_scaled(uint exponent) { return scaled(as_type<float>(exponent << 23) * 16384.0f); }
 
 // FP8's come as 2^-8 of theirs, and its largest code is NaN.
@@ -236,13 +239,13 @@ INLINE Part with_uneven_levels(Part found, Codes codes) {
 template <int FORMAT>
 INLINE Part block_part(const device uint8_t* block, uint step, uint within) { return scaled(0.0f); }
 
+// These blocks start at any byte. One multiplication places both nibbles of a byte.
 template <>
 INLINE Part block_part<k_mxfp4_gguf>(const device uint8_t* block, uint step, uint within) {
   Part found = e2m1_scaled(block[0]);
-  UNROLL for (uint i = 0; i < kPart; i += 2u) {
-    const device uint8_t* two = block + 1u + within % 16u + i;
-    const half2 pair = e2m1_pair(uint(two[0]) | uint(two[1]) << 16, within / 16u * 4u);
-    found.levels[i] = float(pair.x), found.levels[i + 1u] = float(pair.y);
+  UNROLL for (uint i = 0; i < 4u; ++i) {
+    const half2 pair = halves_of<4, 12>(uint(block[1u + within / 2u + i]) * (1u << 9 | 1u << 21));
+    found.levels[i] = float(pair.x), found.levels[i + 4u] = float(pair.y);
   }
   return found;
 }
@@ -329,8 +332,9 @@ INLINE Part part_at(Weights w, uint row, uint col, uint within, thread Cursor& c
   } else if (has_format<KIND>(k_mxfp4) || has_format<KIND>(k_mxfp4_interleaved)) {
     const uint block = row * (w.cols / (has_format<KIND>(k_mxfp4) ? 32u : 16u)) + col / 32u;
     found = e2m1_scaled(w.scales[block]);
+    const uint word = (words_at(w.data) + block * 4u)[within / kPart];
     UNROLL for (uint i = 0; i < 4u; ++i) {
-      const half2 pair = e2m1_pair((words_at(w.data) + block * 4u)[within / kPart], 4u * i);
+      const half2 pair = halves_of<4, 12>(i < 3u ? word << (9u - 4u * i) : word >> 3);
       found.levels[i] = float(pair.x), found.levels[i + 4u] = float(pair.y);
     }
   } else if (has_format<KIND>(k_fp8)) {

@@ -39,7 +39,7 @@ INLINE Sums<INPUTS, kRows> multiply(Weights w, uint group, uint lane, const devi
     UNROLL for (uint within = 0; within < kStep; within += kPart) {
       float given[INPUTS][kPart], total[INPUTS];
       UNROLL for (uint n = 0; n < INPUTS; ++n) {
-        UNROLL for (uint i = 0; i < kPart; ++i) given[n][i] = (x + (inputs[n] * w.cols + col))[within + i];
+        UNROLL for (uint i = 0; i < kPart; ++i) given[n][i] = (x + (inputs[n] * w.cols + col))[column_of<KIND>(within, i)];
         total[n] = -0.0f;  // which adds no instruction
         UNROLL for (uint i = 0; i < kPart; ++i) total[n] += given[n][i];
       }
@@ -84,7 +84,7 @@ INLINE Sums<kTileInputs, kTileRows> multiply_tile(Weights w, uint group, uint la
   metal::simdgroup_float8x8 results[kTileInputs / 2u][kTileRows], weights[kTileRows];
   UNROLL for (uint i = 0; i < kTileInputs / 2u * kTileRows; ++i) results[i / kTileRows][i % kTileRows] = fragment_of(0.0f, 0.0f);
   for (uint first = 0u; first < w.cols; first += 4u * kStep) {
-    const uint col = first + fragment_pair(lane) * kStep, from = metal::min(first + row / 2u * kStep, w.cols - kStep) + row % 2u * 4u;
+    const uint col = first + fragment_pair(lane) * kStep, from = metal::min(first + row / 2u * kStep, w.cols - kStep) + row % 2u * column_of<KIND>(0u, 4u);
     UNROLL for (uint within = 0; within < kStep; within += kPart) {
       Part parts[kTileRows];
       UNROLL for (uint r = 0; r < kTileRows; ++r) {
@@ -94,7 +94,8 @@ INLINE Sums<kTileInputs, kTileRows> multiply_tile(Weights w, uint group, uint la
       UNROLL for (uint i = 0; i < 4u; ++i) {
         UNROLL for (uint r = 0; r < kTileRows; ++r) weights[r] = fragment_of(weight_of(parts[r], i), weight_of(parts[r], i + 4u));
         UNROLL for (uint n = 0; n < kTileInputs; n += 2u) {
-          metal::simdgroup_float8x8 given = fragment_of((x + (inputs[n] * w.cols + from))[within + i], (x + (inputs[n + 1u] * w.cols + from))[within + i]);
+          const uint at = column_of<KIND>(within, i);
+          metal::simdgroup_float8x8 given = fragment_of((x + (inputs[n] * w.cols + from))[at], (x + (inputs[n + 1u] * w.cols + from))[at]);
           UNROLL for (uint r = 0; r < kTileRows; ++r) metal::simdgroup_multiply_accumulate(results[n / 2u][r], weights[r], given, results[n / 2u][r]);
         }
       }
@@ -167,15 +168,14 @@ INLINE Sums<INPUTS, ROWS> biased(Sums<INPUTS, ROWS> sums, const device uint8_t* 
 
 // A group's rows of one half of an expert, for a job's pairs. experts.metal has the layout.
 template <int KIND, int UP, int GATE, uint TILE>
-INLINE void expert_half(const device uint8_t* bytes, const device uint* job, const device uint* pairs, uint group, uint lane,
-                        const device float* x, device float* out) {
+INLINE void expert_half(const device uint8_t* bytes, const device uint* job, uint group, uint lane, const device float* x, device float* out) {
   enum : uint { kInputs = Way<TILE>::kInputs };
   uint inputs[kInputs], outputs[kInputs];
   UNROLL for (uint n = 0; n < kInputs; ++n) {
-    const device uint* pair = pairs + 2u * (job[1] + metal::min(Way<TILE>::input(lane, n), job[2] - 1u));
+    const device uint* pair = job + 31u + 2u * Way<TILE>::input(lane, n);
     outputs[n] = pair[0], inputs[n] = pair[GATE != 0 ? 1 : 0];
   }
-  const device uint* place = job + (GATE != 0 ? 3 : 23);
+  const device uint* place = job + (GATE != 0 ? 1 : 21);
   auto sums = biased(Way<TILE>::template sums<KIND>(weights_at(bytes, place), group, lane, x, inputs), bytes, place + 7);
   if (GATE != 0) {
     enum : uint { kOwn = sizeof(sums.rows) / 4u };

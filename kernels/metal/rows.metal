@@ -10,6 +10,6 @@ firewing::Cursor cursor = firewing::first_cursor<KIND>(w, row * w.cols);
 for (uint col = thread_index_in_simdgroup * kStep; col < w.cols; col += uint(firewing::kLanes) * kStep) {
   UNROLL for (uint within = 0; within < kStep; within += firewing::kPart) {
     const firewing::Part part = firewing::part_at<KIND>(w, row, col, within, cursor);
-    UNROLL for (uint i = 0; i < firewing::kPart; ++i) (out + (number * w.cols + col))[within + i] = firewing::weight_of(part, i);
+    UNROLL for (uint i = 0; i < firewing::kPart; ++i) (out + (number * w.cols + col))[firewing::column_of<KIND>(within, i)] = firewing::weight_of(part, i);
   }
 }
