@@ -97,10 +97,11 @@ def _speed_lines(speed: dict[str, Any]) -> Iterator[str]:
         yield "           if a canvas of {tokens} takes all {steps} steps of {step_seconds:,.2f} s".format(**canvas)
     yield f"  prefill  {most} {speed['prefill_tokens_per_second']:,.0f} tokens/s"
     yield f"  TTFT     {least} {speed['first_token_seconds']:,.1f} s for a prompt that fills the context"
-    yield f"  rates    {_rates(speed['rates'])}"
+    disk, memory = (format_size(speed["rates"][key]) for key in ("disk", "memory"))
+    yield f"  rates    disk {disk}/s, memory {memory}/s, {speed['rates']['flops'] / 1e9:,.0f} GFLOP/s"
     yield f"  This assumes a hit rate of {speed['cache_hit_rate']:.0%}, from {speed['hit_rate_source']}."
     if it := speed.get("estimate"):
-        yield "Estimated from attainable rates and the kernels' counts. The ranges allow for other hit rates too."
+        yield "Estimated from the profile and the kernels' counts. The ranges allow for other hit rates too."
         yield f"  decode   {_range(it['tokens_per_second'])} tokens/s"
         if it["with_one_draft"]:
             yield f"           {_range(it['with_one_draft'])} with one MTP draft, at the target's reported acceptance"
@@ -110,11 +111,6 @@ def _speed_lines(speed: dict[str, Any]) -> Iterator[str]:
 def _range(values: list[float]) -> str:
     low, likely, high = (f"{value:,.{2 * (values[1] < 5) or int(values[1] < 100)}f}" for value in sorted(values))
     return f"{likely} ({low} to {high})"
-
-
-def _rates(rates: dict[str, float]) -> str:
-    disk, memory = format_size(rates["disk"]), format_size(rates["memory"])
-    return f"disk {disk}/s, memory {memory}/s, {rates['flops'] / 1e9:,.0f} GFLOP/s"
 
 
 def plan_text(made: Plan) -> str:
@@ -179,17 +175,13 @@ def _beside(measured: float | None, assumed: float | None, scale: float = 1e-9) 
 
 
 def _model_row(row: dict[str, Any], free: int, goal: float) -> dict[str, Any]:
-    it = row["estimate"] or {}
+    it = row["estimate"]
     verdict = "fits" if not it else "suits" if it["tokens_per_second"][1] >= goal else "slow"
     verdict = "too little memory" if not row["fits"] else "too little disk" if row["download_bytes"] > free else verdict
-    shown = {
-        "model": row["model"].split("/")[1],
-        "release": row["release"],
-        "download": format_size(row["download_bytes"]),
-    }
-    shown |= {"here": verdict, "hits": it and f"{row['hit_rate']:.0%}" or None}
+    shown = dict(model=row["model"].split("/")[1], release=row["release"], download=format_size(row["download_bytes"]))
+    shown |= {"here": verdict, "hits": it and f"{row['hit_rate']:.0%}"}
     keys = {"tokens/s": "tokens_per_second", "TTFT, s": "first_token_seconds"}
-    return shown | {name: _range(it[key]) if it else None for name, key in keys.items()}
+    return shown | {name: it and _range(it[key]) for name, key in keys.items()}
 
 
 def _speed_report(report: dict[str, Any]) -> Iterator[str]:
@@ -205,13 +197,13 @@ def _speed_report(report: dict[str, Any]) -> Iterator[str]:
         {"format": name} | {use: _beside(it["measured"].get(use), it["assumed"].get(use)) for use in USES}
         for name, it in report["matmuls"].items()
     ]
-    yield "\nMatmuls: GB/s of weights for one row and two, and GFLOP/s in a prompt.\n" + (
-        text_table(rows) if rows else ""
-    )
+    yield "\nMatmuls, likewise: GB/s of weights for one row and two, and GFLOP/s in a prompt."
+    yield text_table(rows) if rows else ""
     yield "Estimated from those figures, with 8,192 tokens of context, an assumed hit rate and no drafts:"
     goal = setting("gates", "decode_median", float, "a number")
     yield text_table([_model_row(row, report["free_disk_bytes"], goal) for row in report["models"]])
     yield f"A release suits if it is likely to reach {goal:g} tokens/s. A pack needs disk space beside its download."
+    yield "All but Granite and the target are taken to choose experts at random, so their real hits should be higher."
     yield "`firewing plan MODEL` says more, and for other budgets and contexts."
 
 

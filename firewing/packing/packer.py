@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['RECIPES', 'ZSTD_SHARE', 'DENSE_FILE_BYTES', 'WRITING_BYTES', 'CALIBRATED_BELOW', 'Recipe', 'check_format',
-           'is_quantizing', 'check_dense_bits', 'narrowed_paths', 'plan_files', 'auxiliary_files', 'Packed',
-           'weights_of', 'PackJob', 'pack', 'check_options', 'pack_model']
+           'is_quantizing', 'check_options', 'kept_exact', 'narrowed_paths', 'plan_files', 'auxiliary_files', 'Packed',
+           'weights_of', 'PackJob', 'pack', 'pack_model']
 
 # %% ../../nbs/packing/packer.ipynb #eee03902
 import errno
@@ -69,11 +69,16 @@ def is_quantizing(format: str) -> bool:
     return format in RECIPES and RECIPES[format].experts.format != "lossless"
 
 
-def check_dense_bits(format: str, bits: int | None) -> None:
-    if bits is not None and not is_quantizing(format):
+def check_options(format: str, bits: float | None, calibration: str | Path | None, dense_bits: int | None) -> None:
+    """The command's options, which can be checked before the source is downloaded."""
+    if not is_quantizing(format := check_format(format)) and dense_bits is not None:
         raise RequestError(f"A {format} pack changes no weight. --dense-bits is for compact, and q8 to q2.")
-    if bits not in (None, 4, 5, 6, 8):
-        raise RequestError(f"--dense-bits is 4, 5, 6 or 8, not {quoted(bits)}.")
+    if dense_bits not in (None, 4, 5, 6, 8):
+        raise RequestError(f"--dense-bits is 4, 5, 6 or 8, not {quoted(dense_bits)}.")
+    if format != "compact" and (bits is not None or calibration is not None):
+        raise RequestError("--bits and --calibration are for --format compact.")
+    if bits is not None and not (isinstance(bits, int | float) and LEAST_BITS <= bits <= MOST_BITS):
+        raise RequestError(f"A compact pack takes from {LEAST_BITS:g} to {MOST_BITS:g} bits for a weight, not {bits}.")
 
 # %% ../../nbs/packing/packer.ipynb #5d0a1689
 ZSTD_SHARE = 0.92  # of the lossless size; for trained weights it is nearer 0.90
@@ -117,7 +122,7 @@ def _table_units(weight_map: WeightMap, codec: Codec) -> Iterator[Unit]:
             yield Unit(entry, size, expected, partial(writer.write_table, shard, name, codec))
 
 # %% ../../nbs/packing/packer.ipynb #7dffc38c
-def _kept_exact(layout: Layout, path: str) -> bool:
+def kept_exact(layout: Layout, path: str) -> bool:
     names = ("router", "gate", *layout.family.kept_exact)
     return path.startswith("visual.") or path.endswith(tuple(f".{name}.weight" for name in names))
 
@@ -128,7 +133,7 @@ def _is_float_matrix(layout: Layout, path: str) -> bool:
 
 
 def _dense_unit(layout: Layout, path: str, codec: Codec) -> Unit:
-    tensor, codec = layout.tensor(path), LOSSLESS if _kept_exact(layout, path) else codec
+    tensor, codec = layout.tensor(path), LOSSLESS if kept_exact(layout, path) else codec
     if _is_float_matrix(layout, path):
         stored = layout.matrix(path, tensor.shape)
     else:
@@ -143,7 +148,7 @@ def narrowed_paths(weight_map: WeightMap, bits: int) -> list[str]:
     layout, paths = weight_map.layout, list[str]()
     for path in (path for path, spec in weight_map.specs.items() if spec.kind == "matrix"):
         e = weight_map.places[path].stored[0].encoding
-        if FORMATS["affine"].encoding_for(e, FORMATS[e.format], bits) and not _kept_exact(layout, path):
+        if FORMATS["affine"].encoding_for(e, FORMATS[e.format], bits) and not kept_exact(layout, path):
             if not _is_float_matrix(layout, weight_map.stored_path(path)):
                 cause = f"{layout.catalog.folder} holds {path} in a converted form, which cannot be cut to {bits} bits."
                 raise RequestError(f"{cause} Pack the unquantized release, or leave out --dense-bits.")
@@ -352,7 +357,7 @@ def pack(
     sibling: Path | None = None,
 ) -> Packed:
     """Write a pack of a checkpoint folder, or finish one that was interrupted."""
-    check_dense_bits(format := check_format(format), dense_bits)
+    check_options(format := check_format(format), None, None, dense_bits)
     options, dense_bits = None, int(dense_bits or DENSE_BITS)
     recipe = RECIPES[format]._replace(rest=RECIPES[format].rest._replace(bits=dense_bits))
     try:
@@ -376,14 +381,6 @@ def pack(
         ) from cause
 
 # %% ../../nbs/packing/packer.ipynb #38d2fc24
-def check_options(format: str, bits: float | None, calibration: str | Path | None, dense_bits: int | None) -> None:
-    check_dense_bits(check_format(format), dense_bits)
-    if check_format(format) != "compact" and (bits is not None or calibration is not None):
-        raise RequestError("--bits and --calibration are for --format compact.")
-    if bits is not None and not (isinstance(bits, int | float) and LEAST_BITS <= bits <= MOST_BITS):
-        raise RequestError(f"A compact pack takes from {LEAST_BITS:g} to {MOST_BITS:g} bits for a weight, not {bits}.")
-
-
 @exclusive()
 def pack_model(
     source: Path,

@@ -16,7 +16,7 @@ from ..engine.drafters import draft_sources
 from ..engine.memory_plan import Drafting, MemoryPlan, PassDemand, pass_demand
 from ..loading.weight_map import AS_STORED, WeightMap
 from ..ops.weights import FORMAT_TABLE, Encoding
-from ..packing.packer import Recipe
+from ..packing.packer import Recipe, kept_exact
 from ..packing.writer import LOSSLESS, Codec, candidate_encodings
 from . import speed
 from .speed import Machine, Range
@@ -89,10 +89,9 @@ class Weights:
         recipe, store, specs = pack.recipe, weight_map.expert_store(), weight_map.specs
         self.dense, self.routers, self.head = Counter[Matmul](), Counter[Matmul](), Counter[Matmul]()
         self.resident = float(weight_map.dense_bytes)
-        exact = tuple(f".{name}.weight" for name in ("router", "gate", *weight_map.layout.family.kept_exact))
         for path in (path for path, spec in specs.items() if spec.kind in AS_STORED):
             e = weight_map.places[path].stored[0].encoding
-            it = matmul_of(e, recipe and (LOSSLESS if path.endswith(exact) else recipe.rest))
+            it = matmul_of(e, recipe and (LOSSLESS if kept_exact(weight_map.layout, path) else recipe.rest))
             (self.head if path == "lm_head.weight" else self.dense)[it] += 1
             self.routers[it] += specs[path].kind == "router"
             self.resident += it.bytes - matmul_of(e).bytes

@@ -109,11 +109,9 @@ def _target() -> str:
         speed = target.speed(SHARES[name])
         row = {"Format": f"`{name}`", "Assumed hit rate": f"{speed['hit rate']:.0%}", "Bound": f"{speed['bound']:.1f}"}
         it = target.workload(SHARES[name]).estimate(target.costs)
-        row |= {
-            "Estimate": spread(it["tokens_per_second"], ".1f"),
-            "With one draft": spread(it["with_one_draft"], ".1f"),
-        }
-        row |= {"First token at 8K, s": spread(it["first_token_seconds"], ".0f")}
+        row["Estimate"] = spread(it["tokens_per_second"], ".1f")
+        row["With one draft"] = spread(it["with_one_draft"], ".1f")
+        row["First token at 8K, s"] = spread(it["first_token_seconds"], ".0f")
         rows.append(row | {"Fidelity gates on Granite": "fails" if scores[name]["failed"] else "fails none"})
     return table(rows).data
 

@@ -9,7 +9,7 @@ from metal_counts import counting, decode_counts, kernels_in, prefetch_reads, pr
 
 from firewing.api.unloaded import UnloadedModel
 from firewing.engine.engine import Engine
-from firewing.engine.memory_plan import PassDemand
+from firewing.engine.memory_plan import PassDemand, pass_demand
 from firewing.loading.twins import NARROW, real_width_config, write_twin
 from firewing.ops.backend import cpu_kernels
 from firewing.research.quantization.target_bounds import SHARES, TargetOnM1
@@ -58,7 +58,8 @@ def test_a_prefills_waits_grow_with_its_blocks_and_not_with_its_rows(engine):
 
 @pytest.mark.parametrize("format", ["lossless", "q8", "q4"])
 def test_the_target_prefills_an_8k_prompt_in_one_pass_of_large_blocks(format):
-    assert replace(TargetOnM1().prompt(SHARES[format]), extra=0) == PassDemand(8192, 8192, 0, 2048)
+    demand = pass_demand(TargetOnM1().workload(SHARES[format]).plan, 8192, 8192)
+    assert replace(demand, extra=0) == PassDemand(8192, 8192, 0, 2048)
 
 
 @pytest.mark.skipif(not cpu_kernels(), reason="compares with the CPU kernels")

@@ -25,8 +25,8 @@ WORKLOADS, CHECKS = cache(doctor.built_in_workload), doctor.checks_in
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    sizes = dict(DENSE=(64, 256), EXPERT=(256, 256), EXPERT_ROWS=17, SAMPLE_SECONDS=0, LAYERS=2, CHAIN=4)
-    for name, size in sizes.items():
+    sizes = dict(DENSE=(64, 256), EXPERT=(256, 256), EXPERT_ROWS=17, LAYERS=2, CHAIN=4)
+    for name, size in (sizes | dict(SAMPLE_SECONDS=0, WARM_SECONDS=0)).items():
         monkeypatch.setattr(doctor, name, size)
     monkeypatch.setattr(doctor, "THIN", doctor.THIN | {"num_experts": 64})
     monkeypatch.setattr(speed, "SAMPLE_BYTES", 10**4)
@@ -73,6 +73,12 @@ def test_a_sound_machine(run, monkeypatch):
     assert {row["model"].split("/")[1] for row in report["models"]} == listed
 
 
+def test_a_folder_that_cannot_be_written_is_named_with_the_remedy(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match="Cannot write in .*file/disk: Not a directory.*--folder"):
+        main(["doctor", "--folder", str(tmp_path / "file/disk")])
+
+
 def test_the_speeds_follow_the_measurements():
     m1 = doctor.costs_of(speed.machine_profile("m1-mini-16gb"))
     found = {**m1.matmuls, "disk": speed.MachineRates(3e9, 1, 1), "layer": m1.layer}
@@ -108,16 +114,16 @@ def test_a_fault_in_one_measurement_leaves_the_rest(run, monkeypatch, broken, sp
 
 
 def test_lazy_work_is_timed_warm_and_to_its_end(monkeypatch):
-    """A made-up GPU takes a millisecond for each call, and five seconds more for the first."""
+    """A made-up GPU takes a millisecond for each call, two while it is cold, and five seconds for the first."""
     gpu = SimpleNamespace(now=0.0, queued=5.0)
 
     def work():
-        gpu.queued += 1e-3
+        gpu.queued += 1e-3 if gpu.now + gpu.queued > 5.07 else 2e-3
 
     def finish(_):
         gpu.now, gpu.queued = gpu.now + gpu.queued + 3e-4, 0
 
-    monkeypatch.setattr(doctor, "SAMPLE_SECONDS", 0.03)
+    monkeypatch.undo()
     monkeypatch.setattr(doctor, "finish", finish)
     monkeypatch.setattr(doctor, "timeit", SimpleNamespace(default_timer=lambda: gpu.now))
     assert doctor.timed(work) == pytest.approx([1e-3] * 3, rel=0.02)

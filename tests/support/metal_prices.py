@@ -35,10 +35,7 @@ INSTRUCTIONS, FLOPS, BYTES = 1.31e12, 1.3e12, 58e9  # in a second. A matmul reac
 BUDGET, PROCESS = 11_400_000_000, 150_000_000 + DRIVER_BYTES
 CHANNEL, DECODE = 11, 28  # instructions: for a channel of a head and key; for a weight of the dearest format
 
-GRANITE = dict(model_type="granitemoe", vocab_size=49_155, hidden_size=1024, intermediate_size=512)
-GRANITE |= dict(num_hidden_layers=24, num_attention_heads=16, num_key_value_heads=8, num_local_experts=32)
-GRANITE |= dict(num_experts_per_tok=8, tie_word_embeddings=True, max_position_embeddings=131_072)
-MODELS = {"granite-3.1-1b-a400m-instruct": GRANITE} | {k.split("/")[1]: v for k, v in published_configs().items()}
+MODELS = {name.split("/")[1]: config for name, config in published_configs().items()}
 
 BF16, FP8, A4, A8 = ("bf16", 16, 0, 0), ("fp8", 8, 0, 128), ("affine", 4.5, 4, 64), ("affine", 8.5, 8, 64)
 FORMATS = {  # of the dense weights and the experts: a name, the bits in all, and an encoding's bits and group

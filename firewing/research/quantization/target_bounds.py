@@ -12,7 +12,6 @@ from typing import Any
 
 from ...base.files import setting
 from ...engine.memory import plan_memory
-from ...engine.memory_plan import MemoryPlan, PassDemand, pass_demand
 from ...loading.twins import FOUR_BITS, built_in_catalog, published_configs, target_catalog
 from ...loading.weight_map import WeightMap
 from ...packing.compact import DEFAULT_BITS
@@ -67,22 +66,12 @@ class TargetOnM1:
         machine, name = machine_profile("m1-mini-16gb"), setting("target", "model")
         self.workload = cache(lambda pack: built_in_workload(name, pack, machine.budget))
         self.rates, self.costs = machine.rates, costs_of(machine)
-        self.store, self.context = self.workload(Pack()).store, self.workload(Pack()).context
-
-    def plan(self, pack: Pack) -> MemoryPlan:
-        return self.workload(pack).plan
-
-    def prompt(self, pack: Pack) -> PassDemand:
-        return pass_demand(self.plan(pack), self.context, self.context)
-
-    def first_token(self, pack: Pack) -> float:
-        """The likely TTFT, in seconds, of a prompt that fills the context."""
-        return float(self.workload(pack).first_token(self.costs)[1])
 
     def speed(self, pack: Pack, hit_rate: float | None = None) -> dict[str, Any]:
         """Tokens a second without drafts, at this hit rate or else at the borrowed one."""
-        it, uses = self.workload(pack), self.store.layers * self.store.top
-        expert, hit_rate = it.weights.slot, it.hit_rate if hit_rate is None else hit_rate
+        it = self.workload(pack)
+        expert, uses = it.weights.slot, it.store.layers * it.store.top
+        hit_rate = it.hit_rate if hit_rate is None else hit_rate
         sizes = Sizes(it.plan.dense + it.cost.context_bytes, expert, expert * pack.stored)
         rates, reads = Bandwidths(self.rates.disk, self.rates.memory, decode=ZSTD_DECODE_RATE), uses * (1 - hit_rate)
         least = seconds(sizes, rates, 1, uses, reads, reads * (pack.stored < 1))
