@@ -19,7 +19,8 @@ def test_both_widths_are_timed_and_scored_on_one_copy_of_the_experts(copy_of, tm
     line = list(run_trial(setup))[-1]["outcome"]
     assert re.fullmatch(r"8 bits: .*tokens/s.*top-1.*6 bits: .*tokens/s.*top-1.*Divergence .*", line)
     wide, narrow = map(float, re.search(r"Divergence (\S+) and (\S+),", line).groups())
-    assert wide < narrow
+    low, high = map(float, re.search(r"a change of (\S+) to (\S+) ", line).groups())
+    assert wide < narrow and 0 < low <= high
 
     packs = [setup.folder / name for name in ("granite-small-q8", "granite-small-q8-dense6")]
     assert [read_manifest(it).dense_bits for it in packs] == [8, 6]
