@@ -27,9 +27,10 @@ INLINE float log_add_exp(float a, float b) {
 enum : int { kSilu = 1, kGeluTanh = 2, kClamped = 3 };
 
 // Every gate is x * sigmoid(t). Written with tanh, GELU would overflow in Metal's fast library.
+// Its min and max would turn a NaN into a number.
 template <int GATE>
 INLINE float gated(float x, float factor) {
-  if (GATE == kClamped) x = metal::min(x, 7.0f), factor = metal::max(metal::min(factor, 7.0f), -7.0f) + 1.0f;
+  if (GATE == kClamped) x = x > 7.0f ? 7.0f : x, factor = (factor > 7.0f ? 7.0f : factor < -7.0f ? -7.0f : factor) + 1.0f;
   return x * sigmoid(GATE == kSilu ? x : GATE == kClamped ? 1.702f * x : x * metal::fma(x * x, 0.0713548163f, 1.59576912f)) * factor;
 }
 

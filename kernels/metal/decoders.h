@@ -110,7 +110,7 @@ INLINE half2 halves_of(uint placed) {
   return as_type<half2>(((placed & (sign | size)) + (0x80008000u - sign)) & (0x80008000u | size));
 }
 
-// MXFP4's nibbles come as 2^-14 of their values.
+// MXFP4's nibbles come as 2^-14 of their values. So a block with a scale above 2^113 is not finite.
 INLINE Part e2m1_scaled(uint exponent) { return scaled(as_type<float>(exponent << 23) * 16384.0f); }
 
 // FP8's come as 2^-8 of theirs, and its largest code is NaN.

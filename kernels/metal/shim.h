@@ -127,6 +127,11 @@ template <class T>
 T min(T a, T b) { return b < a ? b : a; }
 template <class T>
 T max(T a, T b) { return a < b ? b : a; }
+// Of a number and a NaN, Metal gives the number.
+template <>
+inline float min(float a, float b) { return fminf(a, b); }
+template <>
+inline float max(float a, float b) { return fmaxf(a, b); }
 inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
 inline float abs(float x) { return fabsf(x); }
 inline float rint(float x) { return rintf(x); }

@@ -22,9 +22,9 @@ from firewing.ops import metal as metal_launch
 from firewing.ops.attention import gated_delta, select_keys, span_attention, sparse_attention
 from firewing.ops.backend import using
 from firewing.ops.fusing import run_fused
-from firewing.ops.matmul import linear
+from firewing.ops.matmul import linear, matrix_rows
 from firewing.ops.metal import trusted
-from firewing.ops.metal_matmul import launch_linears, placed
+from firewing.ops.metal_matmul import GATES, launch_linears, placed
 from firewing.ops.mixture import expert_mlp, mix, route
 from firewing.ops.rowwise import activate, l2_norm
 from firewing.ops.weights import CODEBOOK, ROUNDED_CODEBOOK, Bank, Encoding, Expert, matrix_of
@@ -178,6 +178,34 @@ def test_a_prompts_experts_take_two_launches_for_each_twelve_and_are_never_dequa
         )
         assert cases.difference([(expert_mlp(x, bank, *pairs), expected)]) < 1e-5
     assert launched == ["experts"] * 4
+
+
+@pytest.mark.parametrize("gate", ["silu", "gelu_tanh", "clamped_swiglu"])
+def test_no_gate_hides_a_nan(gate):
+    body = f"for (uint i = 0; i < 2u; ++i) out[i] = firewing::gated<{GATES[gate]}>(x[i], x[1u - i]);"
+    with metal():
+        (found,) = metal_launch.launch("gate", {"x": mx.array([np.nan, 1] * 4)}, {"out": [2]}, (1, 1), body=body)
+    assert mx.isnan(found).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_experts_of_mixed_kinds_with_any_pairs(monkeypatch):
+    """Fourteen have one kind. A pair gives the same bits alone, and GGUF's MXFP4 has an order of columns of its own."""
+    monkeypatch.setattr(metal_launch, "passes", lambda *_: True)
+    random, shapes = np.random.default_rng(0), ((32, 160), (32, 160), (160, 32))
+    names = random.permutation(["mxfp4_gguf"] * 14 + ["bf16"] * 2).tolist()
+    bank = Bank([Expert(*cases.random_slot([Encoding(name, *it) for it in shapes], random)) for name in names])
+    x = mx.array(random.normal(size=(16, 160)))
+    for more in ([3] * 8, [3] * 40):
+        chosen = random.permutation([*range(16), *more]).tolist()
+        rows = random.integers(16, size=len(chosen)).tolist()
+        with using("mlx"):
+            expected, weights = expert_mlp(x, bank, rows, chosen), bank.experts[names.index("mxfp4_gguf")].gate
+        with metal():
+            assert cases.difference([(found := expert_mlp(x, bank, rows, chosen), expected)]) < 1e-5
+            assert len(more) > 16 or mx.array_equal(expert_mlp(x, bank, rows[-2:-1], chosen[-2:-1]), found[-2:-1])
+            assert mx.array_equal(matrix_rows(weights, mx.arange(32)), weights.values())
+    trusted.cache_clear()
 
 
 @pytest.mark.parametrize("shape", [(9, 320), (70, 1024), (13, 2048), (5, 4352)])

@@ -27,9 +27,9 @@ from firewing.ops.weights import FORMAT_TABLE, Bank, Encoding, Expert, Matrix
 
 # Cycles of a lane, from philipturner/metal-benchmarks. Whatever is not listed takes 1.
 SLOW, VARIABLE_RIGHT_SHIFT, FRAGMENT_MATMUL, LIBRARY_CALL = 4, 8, 18, 40
-SLOW_STEPS = {"shl", "lshr", "ashr", "mul", "uitofp", "sitofp", "fptoui", "fptosi", "simd_shuffle_xor"}
+SLOW_STEPS = {"shl", "lshr", "ashr", "sext", "mul", "uitofp", "sitofp", "fptoui", "fptosi", "simd_shuffle_xor"}
 # These make no instruction. A float32 operation reads a half as it is: see agx_optimizer.c in Mesa.
-FREE = {"phi", "bitcast", "zext", "sext", "trunc", "fpext", "extractelement", "extractvalue", "fneg", "freeze"}
+FREE = {"phi", "bitcast", "zext", "trunc", "fpext", "extractelement", "extractvalue", "fneg", "freeze"}
 FREE |= {"llvm.fabs", "llvm.assume", "ret", "unreachable"}
 PRICES = dict.fromkeys(FREE, 0) | dict.fromkeys(SLOW_STEPS, SLOW) | {"fragment_matmul": FRAGMENT_MATMUL}
 PRICES |= dict.fromkeys(("udiv", "urem", "fdiv", "exp"), LIBRARY_CALL)
