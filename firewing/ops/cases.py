@@ -161,22 +161,14 @@ def rows_case(random: np.random.Generator, matrix_rows: Operation, variant: Vari
 
 # %% ../../nbs/ops/cases.ipynb #992c06b8
 def _random_expert(encodings: list[Encoding], random: np.random.Generator, number: int) -> Expert:
-    formats, steps = random.permutation(list(PLAIN_TYPES)).tolist(), random.integers(2, size=3).tolist()
-    rows = [
-        Encoding(it, 1, e.rows + (e.rows - 1) * step) for e, it, step in zip(encodings, formats, steps, strict=True)
-    ]
-    found = random_slot(encodings + rows, random)
+    formats = random.permutation(list(PLAIN_TYPES)).tolist()
+    lengths = [int(random.choice([e.rows, 2 * e.rows - 1])) for e in encodings]
+    found = random_slot([*encodings, *map(Encoding, formats, [1] * 3, lengths)], random)
     return Expert(*(replace(found[i], bias=found[3 + i] if number % 2 else None) for i in range(3)))
 
 
-def experts_case(
-    random: np.random.Generator,
-    expert_mlp: Operation,
-    variants: Sequence[Variant],
-    activation: str,
-    tile: int,
-    rounded: bool,
-) -> Case:
+def experts_case(random: np.random.Generator, expert_mlp: Operation, variants: Sequence[Variant], *how: Any) -> Case:
+    activation, tile, rounded = how
     width, hidden = _whole_blocks(320, variants[:2]), _whole_blocks(64, variants[2:])
     encodings = [*(_encoding(it, hidden, width) for it in variants[:2]), _encoding(variants[2], width, hidden)]
     experts = [_random_expert(encodings, random, number) for number in range(12)]
@@ -186,4 +178,4 @@ def experts_case(
     for gate, up, down in experts:
         expected.append(exact(activate(exact(x, gate), activation, exact(x, up)), down))
     stacked = mx.stack([expected[number][row] for number, row in zip(chosen, rows, strict=True)])
-    return [(expert_mlp(x, experts, rows, chosen, activation, tile, rounded), stacked)]
+    return [(expert_mlp(x, experts, rows, chosen, *how), stacked)]

@@ -73,9 +73,7 @@ def _placed(e: Encoding, offsets: tuple[int, ...], together: int = 1) -> Placed 
 
 def placed(matrix: Matrix) -> Placed | None:
     """How the kernels see a matrix, or None if they cannot read it."""
-    if "placed" not in (known := vars(matrix)):
-        known["placed"] = _placed(matrix.encoding, matrix.offsets)
-    return known["placed"]
+    return _placed(matrix.encoding, matrix.offsets)
 
 # %% ../../nbs/ops/metal_matmul.ipynb #e770a7b7
 TILE, MATRICES = 4, 4
