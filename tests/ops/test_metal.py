@@ -196,7 +196,7 @@ def test_experts_of_mixed_kinds_with_any_pairs(monkeypatch):
     names = random.permutation(["mxfp4_gguf"] * 14 + ["bf16"] * 2).tolist()
     bank = Bank([Expert(*cases.random_slot([Encoding(name, *it) for it in shapes], random)) for name in names])
     x = mx.array(random.normal(size=(16, 160)))
-    for more in ([3] * 8, [3] * 40):
+    for more in ([3] * 9 + [4] * 2, [3] * 40):
         chosen = random.permutation([*range(16), *more]).tolist()
         rows = random.integers(16, size=len(chosen)).tolist()
         with using("mlx"):
