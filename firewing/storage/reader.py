@@ -112,7 +112,8 @@ class Reader:
 
     def __init__(self, threads: int = READERS) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1024)), hard))
+        if soft < min(hard, 1024):  # a system may refuse even the limits that it gave
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1024), hard))
         self.buffered: set[Path] = set()  # files whose file system refuses direct reads
         self._descriptors, self._lock = dict[tuple[Path, bool], int](), threading.Lock()
         weakref.finalize(self, _close_all, self._descriptors)

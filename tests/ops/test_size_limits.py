@@ -44,3 +44,9 @@ def test_two_readers_of_the_targets_131_shards_fit_a_macs_limit_on_open_files(tm
             assert len({it.descriptor(file) for it in (model, oracle) for file in tmp_path.iterdir()}) == 262
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+
+
+def test_a_limit_on_open_files_that_is_enough_is_left_alone(monkeypatch):
+    """Linux refuses any call whose hard limit is over `fs.nr_open`, even if that is the process's own."""
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 2**40))
+    Reader(1).close()
