@@ -107,7 +107,7 @@ class ThreadLoader:
     def next_wave(self, least: int = 1) -> list[tuple[int, int]]:
         self._feed()
         for key, arrival in list(self._arriving.items()):
-            if len(self._ready) < least or arrival.done():
+            if len(self._ready) < max(1, least) or arrival.done():
                 [read.result() for read in arrival.reads]
                 self.held[key], self._slot_of[key] = True, self._arriving.pop(key).slot
                 self._ready.append(key)

@@ -38,7 +38,7 @@ class LateDevice:
         self.work(max((n + 1 for n, (result, *_) in enumerate(self.queue) if id(result) in wanted), default=0))
 
 
-@pytest.mark.parametrize("slots", [2, 5, 9, 16])
+@pytest.mark.parametrize("slots", [1, 2, 5, 9, 16])
 def test_no_slot_is_refilled_while_queued_work_may_read_it(slots, disk, monkeypatch):
     """The routes do not depend on the layers before, so only the cache's own waits protect the slots."""
     store, random = read_weight_map(FIXTURES / "granite-small").expert_store(), np.random.default_rng(slots)
