@@ -34,13 +34,10 @@ class Request:
     forced_windows: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by position; these replace the drafts
     constraint: Constraint | None = None
 
-    @property
-    def keeps_logits(self) -> bool:
-        """Whether the logits are the scores, which saves copying a whole vocabulary."""
-        return not (self.sampling.adjusts or self.constraint)
-
     def scores(self, logits: np.ndarray, answer: Sequence[int]) -> np.ndarray:
         """What the token after `answer` is chosen from."""
+        if not (self.sampling.adjusts or self.constraint):
+            return logits  # which saves copying a whole vocabulary
         scores = penalized(logits, self.sampling, self.prompt, answer)
         if self.constraint and (allowed := self.constraint.allowed(answer)) is not None:
             scores[~allowed[: len(scores)]] = -np.inf
@@ -105,7 +102,7 @@ def verify(
     """The picks of the rows that stand, and how many of them a forced id changed."""
     picks, replaced, forced = list[int](), 0, request.forced_ids[len(answer) : len(answer) + len(logits)]
     for row, draft in enumerate([*proposal.tokens, None]):
-        scores = logits[row] if request.keeps_logits else request.scores(logits[row], answer + picks)
+        scores = request.scores(logits[row], answer + picks)
         own = pick(scores, request.sampling, proposal, row, random)
         picks.append(forced[row] if row < len(forced) else own)
         replaced += picks[-1] != own

@@ -68,10 +68,8 @@ class SlidingKVCache(Buffered):
     def cut_back(self, end: int) -> None:
         """Keep what position `end` will see, in a buffer of the usual size."""
         start = max(self.start, (end + 1 - self.window) // KEY_BLOCK * KEY_BLOCK)
-        spare, kept = (
-            sliding_capacity(self.window) - (end - start),
-            self.buffer[:, start - self.start : end - self.start],
-        )
+        kept = self.buffer[:, start - self.start : end - self.start]
+        spare = sliding_capacity(self.window) - kept.shape[1]
         self.start, self.buffer = start, mx.pad(kept, [(0, 0), (0, spare), (0, 0)])
 
     def drop(self, count: int) -> None:
@@ -85,9 +83,8 @@ def attend_to(
     pairs, spans = ((state["keys"], k), (state["values"], v)), rows.spans
     if isinstance(sliding := state["keys"], SlidingKVCache):
         keys, values = (cache.add(rows, new) for cache, new in pairs)
-        spans = mx.array(
-            visible(rows.first, len(q), sliding.window, canvas := isinstance(rows, Canvas)) - sliding.start
-        )
+        canvas = isinstance(rows, Canvas)
+        spans = mx.array(visible(rows.first, len(q), sliding.window, canvas) - sliding.start)
         if len(q) > BLOCK_ROWS and not (canvas or rows.tentative) and keys.shape[1] > sliding_capacity(sliding.window):
             for cache, _ in pairs:
                 cache.cut_back(rows.first + len(q))

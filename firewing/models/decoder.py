@@ -65,11 +65,11 @@ class Layer(nn.Module):
         return self.route(x)[0]
 
     def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
-        raise NotImplementedError
+        return self.close(routed + self.shared(before.x) if self.shared else routed, *before)
 
-    def close(self, mixed: mx.array, *before: Any) -> mx.array:
-        """`finish`, for a mixture to which `shared` has been added."""
-        return self.finish(BeforeExperts(*before), mixed)
+    def close(self, mixed: mx.array, stream: mx.array, x: mx.array, gates: Any) -> mx.array:
+        """The stream after the layer, from what all of its experts give and the fields of `BeforeExperts`."""
+        raise NotImplementedError
 
 # %% ../../nbs/models/decoder.ipynb #cfefea25
 class _CapturedCache(NamedTuple):
@@ -296,8 +296,8 @@ class DecoderLayer(Layer):
         stream = self.add(stream, mixed)
         return BeforeExperts(stream, self.post_attention_layernorm(stream))
 
-    def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
-        return self.add(before.stream, routed)
+    def close(self, mixed: mx.array, stream: mx.array, x: mx.array, gates: Any) -> mx.array:
+        return self.add(stream, mixed)
 
     def add(self, stream: mx.array, update: mx.array) -> mx.array:
         return stream + update

@@ -11,6 +11,7 @@ from metal_prices import FORMATS, MODELS, allocating, fill, imagined, matrix_in,
 
 from firewing.engine.memory_plan import PassDemand
 from firewing.models.blocks.vision import STRIP_TOKENS, VisionBlock, vision_config
+from firewing.models.state import arrays_of
 from firewing.ops.backend import queue_limit
 from firewing.ops.matmul import linear
 
@@ -33,18 +34,21 @@ def test_an_8k_prompt(model, format):
     assert found["waits"] < 3000 and found["longest command buffer, ms"] < 1e3 * LONGEST
 
 
-@pytest.mark.parametrize("block", [512, 2048])
-def test_the_plan_covers_what_is_queued(block):
-    """One of Gemma's layers at its real width. The smaller block lies wholly in the memory of the experts' results."""
+@pytest.mark.parametrize(
+    "model, format, block",
+    [("gemma-4-26B-A4B-it", "BF16", 512), ("gemma-4-26B-A4B-it", "BF16", 2048), ("Qwen3.5-35B-A3B", "GGUF", 2048)],
+)
+def test_the_plan_covers_what_is_queued(model, format, block):
+    """A first layer at its real width. The smaller block lies wholly in the memory of the experts' results."""
     with patch("metal_prices.BUFFER", buffer := mx.zeros(24_000_000, mx.uint8)):
-        network, plan, _ = imagined("gemma-4-26B-A4B-it", "BF16")
-    network.layers, network.embed = network.layers[:1], lambda ids: mx.zeros((len(ids), 2816))
+        network, plan, _ = imagined(model, format)
+    network.layers, network.embed = network.layers[:1], lambda ids: mx.zeros((len(ids), network.config.hidden_size))
     mx.eval(buffer)
     before = mx.get_active_memory()
     mx.reset_peak_memory()
-    with allocating():
+    with allocating(), patch("mlx.core.fast.gated_delta_update", lambda *it: mx.depends([it[2] * 1, it[5] * 1], it)):
         mx.eval(network.forward([1] * 2048, state := network.new_state(), block=block).streams)
-    peak = mx.get_peak_memory() - before - 2 * state.layers[0]["keys"].buffer.nbytes
+    peak = mx.get_peak_memory() - before - sum(array.nbytes for array in arrays_of(state.layers[0]))
     assert 0.5 < peak / plan.items(PassDemand(2048, 2048, 0, block))["workspace"] < 1
 
 

@@ -171,8 +171,8 @@ class GemmaLayer(Layer):
         indices, weights = route(self.router_logits(x), self.config.num_experts_per_tok)
         return indices, weights * self.router.per_expert_scale[indices]
 
-    def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
-        return self._joined(before.stream, routed) * before.gates  # type: ignore[operator]
+    def close(self, mixed: mx.array, stream: mx.array, x: mx.array, gates: Any) -> mx.array:
+        return self._joined(stream, mixed) * gates
 
     @fused
     def _joined(self, stream: mx.array, routed: mx.array) -> mx.array:

@@ -117,8 +117,7 @@ class GraniteBuiltIn(BuiltIn):
     published = {"ibm-granite/granite-3.1-1b-a400m-instruct": SIZES}
 
     def shapes(self, config: Config) -> Shapes:
-        shapes = stored_shapes(network := Granite(config), "model.")
-        return {name: it for name, it in shapes.items() if name != "lm_head.weight" or not network.tied}
+        return stored_shapes(Granite(config), "model.")
 
 
 FAMILY = Family(

@@ -13,7 +13,7 @@ from ..blocks.deltanet import DeltaNet, deltanet_values
 from ..blocks.hybrid import GatedAttention, HybridBuiltIn, HybridConfig, QwenMoE, text_settings
 from ..blocks.vision import VISION, find_tower, tower_shapes
 from ..config import Config, read_config, require_settings
-from ..decoder import BeforeExperts, Decoder, DecoderLayer, DraftHead, Mtp, StandardDecoder, WorkingBytes
+from ..decoder import Decoder, DecoderLayer, DraftHead, Mtp, StandardDecoder, WorkingBytes
 from ..families import Family, Head, Shapes, single_experts, stored_shapes
 from ..gguf import GgufTensorMap
 from ..parts import Linear, Norm
@@ -31,12 +31,6 @@ class Qwen35Layer(DecoderLayer):
         self.mlp, self.plain, self.recurrent = QwenMoE(c), attends, not attends
         self.shared = self.mlp.shared
 
-    def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
-        return before.stream + (routed + self.shared(before.x))
-
-    def close(self, mixed: mx.array, *before: Any) -> mx.array:
-        return before[0] + mixed
-
 # %% ../../../nbs/models/qwen3_5_moe/model.ipynb #bff727b4
 class Qwen35(StandardDecoder):
     def __init__(self, values: Config) -> None:
@@ -51,7 +45,7 @@ class Qwen35(StandardDecoder):
         remembered, mixing = deltanet_values(c)
         self.footprint = self.footprint._replace(
             fixed_state=4 * (attends.count(False) + 4) * remembered,
-            block_row=max(self.footprint.block_row, 4 * (6 * c.hidden_size + mixing)),
+            block_row=max(self.footprint.block_row, 4 * (6 * c.hidden_size + 3 * mixing // 2)),
         )
 
 # %% ../../../nbs/models/qwen3_5_moe/model.ipynb #b35b4dbe

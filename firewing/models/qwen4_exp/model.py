@@ -313,9 +313,6 @@ class QwenLayer(Layer):
     def _reopened(self, mixed: mx.array, *opened: mx.array) -> BeforeExperts:
         return self.mlp_hyper_connection.open(written(BeforeExperts(*opened), mixed))
 
-    def finish(self, before: BeforeExperts, routed: mx.array) -> mx.array:
-        return written(before, routed + self.shared(before.x))
-
     @fused
     def close(self, mixed: mx.array, *before: Any) -> mx.array:
         return written(BeforeExperts(*before), mixed)
