@@ -15,7 +15,7 @@ from .evidence.records import Evidence, EvidenceError, published, recorded
 from .gates.fidelity import figures, floor_line, noise_floor
 from .quantization.frontier import measured_frontier
 from .quantization.scores import published_scores, score_row
-from .quantization.target_bounds import SHARES, TargetOnM1, aim_rows
+from .quantization.target_bounds import SHARES, TargetOnM1, aims
 from .timing import rows as timing
 
 # %% ../../nbs/research/figures.ipynb #3e42e48e
@@ -126,7 +126,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "own formats": lambda: timing.own_format_table(published("own formats")).data,
     "others": _others,
     "target": _target,
-    "aims": lambda: table(aim_rows()).data,
+    "aims": lambda: table(timing.aim_rows(aims())).data,
     "pack sizes": _pack_sizes,
     "rounding": lambda: timing.rounding_table(published("rounding cost")).data,
 }

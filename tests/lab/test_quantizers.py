@@ -145,6 +145,7 @@ def test_a_point_says_whether_it_can_be_compared_with_ours(model):
     assert all("other cases" in quantizers._legend(it) for it in (granite, replace(alike, figures={"cases": 3})))
 
 
-def test_scoring_needs_nothing_that_draws():
-    code = "import sys, firewing.lab.quantizers; assert not {'altair', 'IPython', 'scipy'} & set(sys.modules)"
+def test_scoring_and_doctor_need_nothing_that_draws():
+    code = "import sys, firewing.lab.quantizers, firewing.research.doctor, firewing.research.trial.run"
+    code += "; assert not {'altair', 'IPython', 'scipy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
