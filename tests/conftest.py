@@ -28,6 +28,7 @@ _TWINS = {"avx512": "avx512vnni", "avxvnni": "avx2", "neon": "neondot"}
 DISTINCT_BACKENDS = [form for form in backends() if _TWINS.get(form) not in backends()]
 
 os.environ["FIREWING_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
+os.environ.update(LMSTUDIO_HOME=f"{_cache.name}/lmstudio", OLLAMA_MODELS=f"{_cache.name}/ollama")  # not the reader's
 os.environ["FIREWING_KEEP_PREFIXES"] = "off"  # the tests that want them turn them on, in a folder of their own
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -213,7 +213,8 @@ class Listing:
 
     def _require_hash(self, name: str, path: Path, *copies: Path) -> None:
         if not self.files[name].matches(path):
-            for copy in (*copies, path.resolve(), path):
+            ours = path.resolve().is_relative_to(self.cached.parent.resolve())  # a link may lead to another's store
+            for copy in (*copies, path.resolve() if ours else path, path):
                 copy.unlink(missing_ok=True)
             raise CheckpointError(
                 f"{name} of {self.repository} does not have the hash that the Hub gives for it, and has been removed. "

@@ -17,7 +17,7 @@ from ..checkpoint.catalog import read_catalog
 from ..checkpoint.gguf import refuse_gguf
 from ..checkpoint.lock import Lock, lock_folder, verify_folder
 from ..checkpoint.manifest import is_pack, read_manifest
-from ..checkpoint.sources import is_absent_target, locate
+from ..checkpoint.sources import is_absent_target, locate, outside_stores
 from .options import Json, Memory, ModelArgument, Norms, budget_of
 from .terminal import print_json, print_result, progress_bar, say
 from ..loading import twins
@@ -59,7 +59,7 @@ def census(model: ModelArgument = None, json: Json = False) -> None:
         say("This model is not downloaded: the figures come from Firewing's built-in config of it.")
 
 # %% ../../nbs/cli/checkpoints.ipynb #abda70e6
-LockedModel = Annotated[str, typer.Argument(help="A folder, a GGUF file, or the Hub id of a downloaded model.")]
+LockedModel = Annotated[str, typer.Argument(help="A folder, a GGUF file, or a name from `firewing models`.")]
 
 
 def lock_summary(made: Lock) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def lock(
         raise RequestError(f"{quoted(revision)} is not a revision. Give a commit or a tag.")
     read_catalog(folder := locate(model, fetch=False), check_drift=False)
     with progress_bar() as progress:
-        made = lock_folder(folder, output.expanduser(), revision and revision.strip(), progress)
+        made = lock_folder(folder, outside_stores(output), revision and revision.strip(), progress)
     print_result(json, {"lock": output, **lock_summary(made)}, f"Locked {lock_line(made)}")
 
 # %% ../../nbs/cli/checkpoints.ipynb #7ff33aa5
@@ -141,7 +141,7 @@ def twin(
         config = twins.twin_config("diffusion_gemma" if diffusion_gemma else TARGET, layers, seed, **changes)
     else:
         config = twins.twin_like(twins.config_named(like), layers, seed)
-    config, out = config | (twins.FOUR_BITS if four_bits else {}), out.expanduser().resolve()
+    config, out = config | (twins.FOUR_BITS if four_bits else {}), outside_stores(out).resolve()
     with progress_bar() as progress:
         source = widen is not None and locate_model(widen, progress, lambda it: refuse_gguf(it.folder, "A twin"))
         written = twins.write_wide_twin(source, out, progress) if source else twins.write_twin(out, config, progress)
@@ -173,7 +173,7 @@ def pack(
 ) -> None:
     """Write a self-contained copy of a model that streams faster."""
     check_options(format, bits, calibration, dense_bits)
-    budget, out = budget_of(memory), out.expanduser()
+    budget, out = budget_of(memory), outside_stores(out)
     with progress_bar() as progress:
         source = locate_model(model, progress, lambda it: refuse_gguf(it.folder, "A pack"))
         made = pack_model(source, out, format, progress, norms, bits, calibration, budget, dense_bits)

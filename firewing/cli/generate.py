@@ -30,7 +30,7 @@ from ..chat.prompts import MAX_PROMPT_CHARACTERS, Prompt, read_ids
 from ..chat.template import plain_messages
 from ..chat.tools import read_format, read_tools
 from ..checkpoint.hub import cache_folder
-from ..checkpoint.sources import parse_hub_id
+from ..checkpoint.sources import PREFIXES, parse_hub_id
 from firewing.cli.options import (
     GenerateFlags,
     Json,
@@ -137,7 +137,7 @@ def names_a_model(text: str) -> bool:
             return Path(path).name.startswith("models--") or any(
                 it.lower().endswith(WEIGHTS) for it in os.listdir(path)
             )
-    if text.lower().endswith(WEIGHTS):
+    if text.lower().endswith(WEIGHTS) or text.startswith(PREFIXES):
         return os.path.isfile(path) or len(text.split()) == 1
     if not (hub_id := parse_hub_id(text)) or os.path.exists(path):
         return False

@@ -17,7 +17,7 @@ from ..engine.prefix_files import USUAL_CAP, VARIABLE
 from ..loading.layout import chosen_norms
 
 # %% ../../nbs/cli/options.ipynb #dbf7b272
-MODEL_HELP = "Hub id, folder, pack or GGUF file. Default: Granite 3.1."
+MODEL_HELP = "Hub id or URL, folder, GGUF file, or a name from `firewing models`. Default: Granite 3.1."
 CAP_HELP = f"Disk space for the prefix cache, or off. Default: {VARIABLE}, else {USUAL_CAP}."
 ModelName = Annotated[str | None, typer.Option("--model", help=MODEL_HELP)]
 ModelArgument = Annotated[str | None, typer.Argument(help=MODEL_HELP)]

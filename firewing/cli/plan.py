@@ -4,6 +4,7 @@
 __all__ = ['NONE_FOUND', 'REMOVAL', 'TIMINGS', 'USES', 'models_text', 'models', 'pull', 'plan_text', 'plan', 'doctor']
 
 # %% ../../nbs/cli/plan.ipynb #6c50eab4
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -34,7 +35,8 @@ def models_text(found: list[Found]) -> str:
         if not it.problem
     ]
     parts = [text_table(rows).rstrip() if rows else NONE_FOUND]
-    if others := [f"\n  {it.name} ({format_size(it.bytes)}): {it.problem}" for it in found if it.problem]:
+    reasons = {it: it.problem.removeprefix(f"{it.path} ") for it in found if it.problem}
+    if others := [f"\n  {it.name} ({format_size(it.bytes)}): {reason}" for it, reason in reasons.items()]:
         parts.append("These cannot run as they are:" + "".join(others))
     return "\n\n".join(parts + [REMOVAL] * bool(found))
 
@@ -43,14 +45,14 @@ def models(
     folders: Annotated[list[Path] | None, typer.Argument(help="More folders to look in, and just below.")] = None,
     json: Json = False,
 ) -> None:
-    """List the models on this disk that can run: downloads and packs."""
+    """List the models on this disk that can run: downloads, packs, and those of LM Studio and Ollama."""
     found = inventory(folders or ())
     kinds = {"models": [it for it in found if not it.problem], "others": [it for it in found if it.problem]}
     print_result(json, {kind: list(map(asdict, some)) for kind, some in kinds.items()}, models_text(found))
 
 # %% ../../nbs/cli/plan.ipynb #0f153e7e
 def pull(
-    model: Annotated[str | None, typer.Argument(help="Hub id, with :QUANT for GGUF. Default: Granite 3.1.")] = None,
+    model: Annotated[str | None, typer.Argument(help="Hub id or URL; :QUANT for GGUF. Default: Granite 3.1.")] = None,
     json: Json = False,
 ) -> None:
     """Download a model without loading it. Run it again to resume."""
@@ -61,7 +63,7 @@ def pull(
     if found.problem:
         raise CheckpointError(found.problem)
     text = f"{found.name} is ready: {format_size(found.bytes)}, {found.mode} mode, in {found.path}"
-    print_result(json, asdict(found), f"{text}\nTalk to it with `firewing chat --model {found.name}`.")
+    print_result(json, asdict(found), f"{text}\nTalk to it with `firewing chat --model {shlex.quote(found.name)}`.")
 
 # %% ../../nbs/cli/plan.ipynb #b2cce678
 def _disk_line(disk: dict[str, Any]) -> str:

@@ -114,7 +114,9 @@ def serve(
         unloaded.check(example, options | {"force_ids": forced[0]} if forced and unloaded.diffusion else options)
         with Model(unloaded, budget, progress, cap) as loaded, giving_way(loaded), suppress(KeyboardInterrupt):
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            worker = Worker(loaded, describe_model(unloaded.folder)["name"], options, forced, keep_unstored)
+            name = describe_model(unloaded.folder)["name"]
+            name = Path(str(model)).name if name.startswith("sha256-") else name  # Ollama's blobs have no other
+            worker = Worker(loaded, name, options, forced, keep_unstored)
             worker.engine.progress.progress = no_progress  # from here on, progress goes to the log
             _announce(json, url, worker.name, loaded.mode, worker.context, cap)
             run(worker, listener, key, Limits(queue, keep_alive), hosts)

@@ -19,7 +19,7 @@ import numpy as np
 from ..base.errors import BudgetError, CheckpointError, RequestError, quoted
 from ..base.progress import Progress, no_progress
 from ..checkpoint.catalog import Catalog, read_catalog
-from ..checkpoint.sources import locate, parse_hub_id
+from ..checkpoint.sources import PREFIXES, locate, parse_hub_id
 from .memory import Memory
 from .memory_plan import Drafting, PassDemand, ReplyBytes
 from .options import File, GenerateOptions
@@ -255,7 +255,8 @@ def draft_sources(draft: File | None, target: WeightMap, progress: Progress = no
         return [DraftSource(str(word))]
     if word == "mtp" and not has_head:
         raise RequestError(f"{target.catalog.folder} has no MTP head. Set draft to lookup, which works on any model.")
-    if word != "mtp" and not (os.path.exists(os.path.expanduser(str(draft))) or parse_hub_id(str(draft))):
+    named = parse_hub_id(str(draft)) or str(draft).startswith(PREFIXES)
+    if word != "mtp" and not (named or os.path.exists(os.path.expanduser(str(draft)))):
         raise RequestError(
             f"draft is {quoted(str(draft), 300)}, but must be none, mtp, lookup, or a DFlash folder or Hub id."
         )

@@ -32,10 +32,11 @@ def tensor_maps() -> dict[str, GgufTensorMap]:
 
 
 def tensor_map_of(catalog: Catalog) -> GgufTensorMap:
-    architecture, known = (catalog.metadata or {}).get("general.architecture"), tensor_maps()
-    if not isinstance(architecture, str) or architecture not in known:
+    metadata, known = catalog.metadata or {}, tensor_maps()
+    if not isinstance(architecture := metadata.get("general.architecture"), str) or architecture not in known:
+        what = "has the" if metadata.get(f"{architecture}.expert_count") else "is a dense model, of the"
         raise CheckpointError(
-            f"{catalog.folder} has the unsupported architecture {quoted(architecture)}. "
+            f"{catalog.folder} {what} unsupported architecture {quoted(architecture)}. "
             f"Of GGUF files, Firewing runs {', '.join(known)}."
         )
     return known[architecture]

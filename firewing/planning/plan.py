@@ -20,8 +20,8 @@ from ..base.files import read_object, setting
 from ..base.host import disk_reserve, footprint, format_size, free_bytes, return_freed_memory
 from ..base.progress import Progress, no_progress
 from ..checkpoint import sources
-from ..checkpoint.catalog import read_catalog, twin_kind
-from ..checkpoint.gguf import home_of, is_gguf, labels_of
+from ..checkpoint.catalog import Catalog, read_catalog, twin_kind
+from ..checkpoint.gguf import home_of, is_gguf, labels_of, read_metadata
 from ..checkpoint.hub import cache_folder, listing_of, missing_files, unfinished
 from ..checkpoint.lock import hub_origin, list_files
 from ..checkpoint.manifest import is_pack, read_manifest, remembered_packs
@@ -30,6 +30,7 @@ from ..engine.denoise import step_bytes
 from ..engine.diffusion import default_settings
 from ..engine.memory import plan_memory
 from ..engine.memory_plan import MemoryPlan, PassDemand, longest_context, pass_demand, require_fit
+from ..loading.gguf import tensor_maps, translated
 from ..loading.layout import chosen_norms
 from ..loading.twins import target_catalog
 from ..loading.weight_map import WeightMap, check_config, checked_precision, read_weight_map, weight_map_of
@@ -56,10 +57,6 @@ def _within(folder: Path) -> list[Path]:
     return [*filter(_is_ours, near), *(each / release for each in near for release in releases_in(each))]
 
 # %% ../../nbs/planning/plan.ipynb #9637514b
-def _repository(cached: Path) -> str:
-    return cached.name.removeprefix("models--").replace("--", "/")
-
-
 def _shortest(name: str, commit: str, location: Path) -> str:
     with suppress(CheckpointError):
         if locate(name, fetch=False, partial=True) == location:
@@ -69,7 +66,7 @@ def _shortest(name: str, commit: str, location: Path) -> str:
 
 def _in_the_cache() -> Iterator[tuple[Path, str]]:
     for snapshot in sorted(cache_folder("").parent.glob("models--*/snapshots/*")):
-        repository = _repository(snapshot.parents[1])
+        repository = sources.repository_of(snapshot.parents[1])
         names = {snapshot / it: f"{repository}:{label}" for it, label in labels_of(releases_in(snapshot)).items()}
         for location, name in (({snapshot: repository} if _is_ours(snapshot) else {}) | names).items():
             yield location, _shortest(name, snapshot.name, location)
@@ -91,14 +88,19 @@ def size_on_disk(location: Path) -> int:
     return sum(file.stat().st_size for file in files if file.exists())
 
 
-def examined(location: Path, name: str) -> Found:
+def examined(location: Path, name: str, problem: str | None = None) -> Found:
     size = 0
     try:
         size = size_on_disk(location)
+        if problem:
+            raise CheckpointError(problem)
+        head = read_metadata(location, head=True) if is_gguf(location) else {}
+        if head and head.get("general.architecture") not in list(tensor_maps()):
+            translated(Catalog(location, {}, {}, metadata=head))  # which refuses it
         weight_map = checked_gguf(read_catalog(location)) if is_gguf(location) else read_weight_map(location)
         if hub_origin(location)[0] and not is_gguf(location) and missing_files(location, offline=True):
             raise incomplete(location, f"Run `firewing pull {name}`.")
-    except CheckpointError as cause:
+    except (CheckpointError, OSError) as cause:
         return Found(name, location, size, problem=str(cause))
     kind = f"pack {read_manifest(location).kind}" if is_pack(location) else "safetensors"
     family = weight_map.catalog.config["model_type"]
@@ -108,14 +110,16 @@ def examined(location: Path, name: str) -> Found:
 def _unfinished() -> Iterator[Found]:
     for cached in sorted(cache_folder("").parent.glob("models--*")):
         if size := sum(file.stat().st_size for file in cached.glob(unfinished(Path("blobs/*")).as_posix())):
-            yield Found(_repository(cached), cached, size, problem="A download is unfinished. Pull it again to resume.")
+            problem = "A download is unfinished. Pull it again to resume."
+            yield Found(sources.repository_of(cached), cached, size, problem=problem)
 
 
 def inventory(folders: Sequence[Path] = ()) -> list[Found]:
-    """The models in the Hub's cache, the packs that were made here, and the models in or just below `folders`."""
+    """The models in the Hub's cache and the stores, the packs that were made here, and those in or below `folders`."""
     others = [*remembered_packs(), *(it for folder in folders for it in _within(folder.expanduser().resolve()))]
-    named = {it: str(it) for it in others} | dict(_in_the_cache())
-    return [*(examined(*entry) for entry in named.items()), *_unfinished()]
+    named, stored = {it: str(it) for it in others} | dict(_in_the_cache()), sources.stored_models().values()
+    found = [examined(*entry) for entry in named.items()] + [examined(it.path, it.name, it.problem) for it in stored]
+    return [*found, *_unfinished()]
 
 # %% ../../nbs/planning/plan.ipynb #fa857ca6
 class Subject(NamedTuple):
@@ -152,7 +156,7 @@ def _subject(source: str | None, progress: Progress, norms: str, precision: str,
     else:
         try:
             it = UnloadedModel(path := locate(source, fetch=False), norms=norms, precision=precision, kv_bits=kv_bits)
-            return Subject(hub_origin(path)[0] or str(path), it.weight_map, size_on_disk(path), 0, home_of(path), it)
+            return Subject(hub_origin(path)[0] or str(source), it.weight_map, size_on_disk(path), 0, home_of(path), it)
         except NotDownloaded:
             source = source or setting("model", "default")
             subject = _on_the_hub(source, progress, "shifted" if norms == "auto" else norms)

@@ -14,10 +14,11 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext, redirect_stdout, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
+from urllib.parse import unquote
 
 import pytest
 from conftest import FIXTURES, firewing_json
-from ggufs import GGUF, with_type
+from ggufs import GGUF, in_lm_studio, in_ollama, with_type
 
 from firewing.api.unloaded import UnloadedModel
 from firewing.base.errors import FirewingError
@@ -35,7 +36,7 @@ INDEX, HEADER = "model.safetensors.index.json", 2**17  # the bytes that reading 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        hub, name = self.server.hub, self.path.partition("/resolve/")[2].partition("/")[2]
+        hub, name = self.server.hub, unquote(self.path).partition("/resolve/")[2].partition("/")[2]
         hub.requests += 1
         status, code = hub.refusals.get("file" if name in hub.files else "listing", (200, None))
         fault = (hub.faults.get((self.command, name)) or [None]).pop(0)
@@ -72,9 +73,14 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def use(cache):
+    stores = dict(LMSTUDIO_HOME=str(cache.parent / "lmstudio"), OLLAMA_MODELS=str(cache.parent / "ollama"))
+    os.environ.update(stores, HF_HUB_CACHE=str(cache), FIREWING_CACHE=os.environ["HF_HOME"])
+
+
 def command(cache, arguments):
     """Runs in the client's process. Returns what the command printed, or its error."""
-    os.environ.update(HF_HUB_CACHE=str(cache), FIREWING_CACHE=os.environ["HF_HOME"])
+    use(cache)
     try:
         with redirect_stdout(io.StringIO()) as out, mock.patch("time.sleep"):
             main(arguments)
@@ -84,7 +90,7 @@ def command(cache, arguments):
 
 def fetch(cache, links, free, constants, find):
     """Runs in the client's process. Returns the folder or the error, and the pauses that were asked for."""
-    os.environ.update(HF_HUB_CACHE=str(cache), FIREWING_CACHE=os.environ["HF_HOME"])
+    use(cache)
     with (
         nullcontext() if links else mock.patch("os.symlink", side_effect=OSError),
         mock.patch("firewing.base.host.free_bytes", return_value=free),
@@ -515,11 +521,11 @@ def test_a_label_without_its_prefix_never_hides_the_release_that_has_that_very_l
     assert hub.json("pull", name)["path"].endswith("/m-Q4_K_M.gguf")
 
 
-def test_a_release_that_cannot_run_is_refused_by_its_header_with_the_nearest_that_can(releases):
+def test_a_release_that_cannot_run_is_refused_by_its_header(releases):
     hub = releases
     for verb in ("pull", "plan"):
         text = hub.run(verb, f"{MODEL}:Q2_K")
-        assert "type IQ2_XXS" in text and f"The nearest release that works is {MODEL}:UD-Q4_K_M" in text
+        assert "type IQ2_XXS" in text
         assert max(hub.sent.values()) <= 2**17 and not hub.cache.exists()
     hub.files["m-Q6_K.gguf"] = hub.files["m-BF16.gguf"].replace(b"refact", b"falcon")
     assert "pre-tokenizer 'falcon'" in hub.run("pull", f"{MODEL}:Q6_K") and not hub.cache.exists()
@@ -527,6 +533,44 @@ def test_a_release_that_cannot_run_is_refused_by_its_header_with_the_nearest_tha
     assert "upload may be unfinished" in hub.run("pull", f"{MODEL}:Q5_0")
     hub.served["m-BF16.gguf"] = hub.files["m-BF16.gguf"][:-1] + b"?"
     assert "does not have the hash" in hub.run("pull", f"{MODEL}:BF16") and not list(hub.cache.glob("*/blobs/*"))
+
+
+def test_a_url_downloads_the_release_on_its_page(releases):
+    hub, page = releases, f"https://huggingface.co/{MODEL}"
+    hub.files["m (2)+Q6_K.gguf"] = hub.files["m-UD-Q4_K_M.gguf"]
+    path = hub.json("pull", f"{page}/tree/main/Q5_0/")["path"]
+    for name in (f"hf.co/{MODEL}:q5_0", f"{page}/blob/main/Q5_0/m-Q5_0-00002-of-00003.gguf", page):
+        assert hub.json("pull", name)["path"] == path and not hub.requests
+    assert hub.json("pull", f"{page}/resolve/main/m%20(2)%2BQ6_K.gguf?download=true")["path"].endswith("+Q6_K.gguf")
+    assert all(hub.json("census", it["name"]) for it in hub.json("models")["models"])
+
+
+def test_what_another_program_has_is_not_downloaded_again(releases, tmp_path):
+    hub, page = releases, f"https://huggingface.co/{MODEL}"
+    folder = in_lm_studio(tmp_path / "lmstudio/models", MODEL.title(), *GGUF.glob("qwen3-*"), named=("qwen3", "m-Q5_0"))
+    mixed = in_ollama(tmp_path / "ollama", f"hf.co/{MODEL}/UD-Q4_K_M", hub.files["m-UD-Q4_K_M.gguf"])
+    latest = in_ollama(tmp_path / "ollama", f"hf.co/{MODEL}/latest", hub.files["m-BF16.gguf"])
+    first = folder / "m-Q5_0-00001-of-00003.gguf"
+    for name, path, asks in [
+        (f"{MODEL}:q5_0", first, False),
+        (f"hf.co/{MODEL}:UD-Q4_K_M", mixed, False),
+        (f"{MODEL}:Q4_K_M", mixed, True),
+        (f"{page}/tree/main/Q5_0", first, True),
+        (f"{page}/blob/main/m-UD-Q4_K_M.gguf", mixed, True),
+        (f"{MODEL}:BF16", latest, True),
+    ]:
+        assert hub.json("pull", name)["path"] == str(path) and bool(hub.requests) == asks and not hub.cache.exists()
+    assert "does not list it" in hub.run("generate", "Hi", "--model", f"lmstudio:{MODEL}:BF16") and not hub.requests
+    assert hub.json("pull", f"{MODEL}:UD-Q4_K_M@{COMMIT}")["path"].startswith(str(hub.cache))
+    (folder / "m-Q5_0-00003-of-00003.gguf").unlink()
+    assert hub.json("pull", f"{MODEL}:Q5_0")["path"].startswith(str(hub.cache))
+
+
+def test_a_wrong_file_that_the_cache_only_links_to_is_not_removed(hub, tmp_path):
+    (theirs := tmp_path / "theirs").write_bytes(hub.files["tokenizer.json"] + b" ")
+    (hub.snapshot(WEIGHTS, "tokenizer.json") / "tokenizer.json").symlink_to(theirs)
+    assert "does not have the hash" in hub.run("pull", MODEL) and theirs.exists()
+    assert hub.json("pull", MODEL)
 
 
 def test_models_lists_packs_and_named_folders_and_says_why_others_cannot_run(hub, tmp_path):

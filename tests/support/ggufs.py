@@ -1,4 +1,7 @@
-"""Changed copies of the GGUF fixtures."""
+"""Changed copies of the GGUF fixtures, and the stores in which other programs keep such files."""
+
+import hashlib
+import json
 
 import gguf
 from conftest import FIXTURES
@@ -35,3 +38,23 @@ def rewritten(name, out, settings=None, tensors=None):
     writer.write_tensors_to_file()
     writer.close()
     return out
+
+
+def in_lm_studio(store, repository, *files, named=("", "")):
+    """Puts files where LM Studio would, with one word of their names replaced. Returns the repository's folder."""
+    (folder := store / repository).mkdir(parents=True, exist_ok=True)
+    for file in files:
+        (folder / file.name.replace(*named)).write_bytes(file.read_bytes())
+    return folder
+
+
+def in_ollama(store, manifest, data, kinds=("model", "template")):
+    """Writes `manifests/HOST/NAMESPACE/MODEL/TAG` and its blob, as Ollama would. Returns the blob."""
+    digest, file = hashlib.sha256(data).hexdigest(), store / "manifests" / manifest
+    layer = {"digest": f"sha256:{digest}", "size": len(data)}
+    layers = [{"mediaType": f"application/vnd.ollama.image.{kind}", **layer} for kind in kinds]
+    for folder in (file.parent, store / "blobs"):
+        folder.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps({"schemaVersion": 2, "config": layer, "layers": layers or None}))
+    (blob := store / "blobs" / f"sha256-{digest}").write_bytes(data)
+    return blob
