@@ -145,20 +145,19 @@ def _guarded(name: str, place: Path, entries: Iterator[StoredModel]) -> list[Sto
         return [StoredModel(name, place, str(cause))]
 
 # %% ../../nbs/checkpoint/sources.ipynb #9d3dbee1
-class _Settings(Struct):
-    downloadsFolder: str | None = None
-
-
 def _lm_studio_store() -> Path:
-    pointer, older, home = (Path.home() / it for it in (".lmstudio-home-pointer", ".cache/lm-studio", ".lmstudio"))
-    home, moved = older if os.path.exists(older) else home, None
+    pointer, older, usual = (Path.home() / it for it in (".lmstudio-home-pointer", ".cache/lm-studio", ".lmstudio"))
+    home = older if os.path.exists(older) else usual
     try:
         pointed = os.path.isfile(pointer) and read_text(pointer, CheckpointError).strip()
-        if os.path.isfile(file := (home := Path(os.environ.get("LMSTUDIO_HOME") or pointed or home)) / "settings.json"):
-            moved = as_shape(read_object(file, CheckpointError), _Settings, file, CheckpointError).downloadsFolder
+        file = (home := Path(os.environ.get("LMSTUDIO_HOME") or pointed or home)) / "settings.json"
+        if moved := os.path.isfile(file) and read_object(file, CheckpointError).get("downloadsFolder"):
+            if not (isinstance(moved, str) and os.path.isdir(moved)):
+                raise CheckpointError(f"downloadsFolder in {file} is {quoted(moved, 300)}, which is not a folder.")
+            return Path(moved)
     except CheckpointError as cause:
         warnings.warn(f"{cause} LM Studio's models are taken to be in {home / 'models'}.", stacklevel=1)
-    return home / (moved or "models")
+    return home / "models"
 
 
 def _in_lm_studio_folder(name: str, folder: Path) -> Iterator[StoredModel]:

@@ -33,11 +33,11 @@ def tensor_maps() -> dict[str, GgufTensorMap]:
 
 def tensor_map_of(catalog: Catalog) -> GgufTensorMap:
     metadata, known = catalog.metadata or {}, tensor_maps()
-    if not isinstance(architecture := metadata.get("general.architecture"), str) or architecture not in known:
-        what = "has the" if metadata.get(f"{architecture}.expert_count") else "is a dense model, of the"
+    dense = (architecture := metadata.get("general.architecture")) and not metadata.get(f"{architecture}.expert_count")
+    if dense or not isinstance(architecture, str) or architecture not in known:
         raise CheckpointError(
-            f"{catalog.folder} {what} unsupported architecture {quoted(architecture)}. "
-            f"Of GGUF files, Firewing runs {', '.join(known)}."
+            f"{catalog.folder} {'is a dense model of the' if dense else 'has the unsupported'} architecture "
+            f"{quoted(architecture)}. Of GGUF files, Firewing runs the mixtures of experts of {', '.join(known)}."
         )
     return known[architecture]
 

@@ -110,6 +110,7 @@ def test_what_cannot_run_is_listed_with_its_reason_beside_what_can(stores, run, 
         return GRANITE.replace(b"granitemoe", architecture)
 
     add("dense", "is a dense model", changed(settings={"general.architecture": "llama"}))
+    add("dense-kin", "is a dense model", changed(settings={"granitemoe.expert_count": None}))
     add("other", "has the unsupported architecture 'bailingmoe'", of(b"bailingmoe"))
     add("vocabulary-unread", "'bailingmoe'", of(b"bailingmoe")[: GRANITE.index(b"tokenizer.ggml.tokens") + 99])
     add("dialect", "Ollama's own dialect", changed(settings={"general.architecture": "gptoss"}))
@@ -167,12 +168,10 @@ def test_lm_studios_store_is_found_as_lm_studio_finds_it(home, tmp_path, monkeyp
     assert is_used(chosen / "models")
     (chosen / "settings.json").write_text(json.dumps({"language": "en", "downloadsFolder": f"{tmp_path}/my disk"}))
     assert is_used(tmp_path / "my disk")
-    for text in ("{", "[]", '{"downloadsFolder": 3}'):
+    for text in ("{", "[]", '{"downloadsFolder": 3}', '{"downloadsFolder": "/unplugged\\u0000"}'):
         (chosen / "settings.json").write_text(text)
         with pytest.warns(UserWarning, match="settings.json"):
             assert is_used(chosen / "models")
-    (chosen / "settings.json").write_text('{"downloadsFolder": "/a\\u0000"}')
-    assert not stored_models()
 
 
 def test_ollamas_names_and_stores(stores, tmp_path, monkeypatch):
