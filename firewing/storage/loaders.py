@@ -136,7 +136,7 @@ class SlotLayouts:
     """Where each expert's matrices lie in a slot. Each of the `encodings` comes with its number of parts."""
 
     def __init__(self, encodings: list[tuple[Encoding, int]], table: np.ndarray) -> None:
-        fields = [(e.format, e.rows, e.cols, e.bits, e.group, e.scale_format) for e, _ in encodings]
+        fields = [encoding.native for encoding, _ in encodings]
         self.encodings, self.table, self.native = encodings, table, extension() and extension().places(fields, table)
 
     def _matrix(self, slot: Slot, entry: list[int], bias: list[int] | None = None) -> Matrix:

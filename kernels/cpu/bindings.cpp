@@ -74,18 +74,27 @@ struct Weights {
   int planes;
 };
 
-using Encoding = std::tuple<std::string, Index, Index, int, int, std::string>;
+using Encoding = std::tuple<std::string, Index, Index, int, int, std::string, nb::bytes>;
 
-Matrix unplaced(const Encoding& encoding) {
-  const auto& [format, rows, cols, bits, group, scale_format] = encoding;
-  return {format_named(format), rows, cols, nullptr, nullptr, nullptr, format_named(scale_format), bits, group};
+// A format's code book is kept from the first time that it is given.
+const uint8_t* kept_code_book(Format format, const nb::bytes& given) {
+  alignas(64) static uint8_t books[std::size(kFormats)][kCodeBookBytes];
+  static bool kept[std::size(kFormats)];
+  require(given.size() <= kCodeBookBytes, "a code book is too large");
+  if (given.size() && !std::exchange(kept[int(format)], true)) std::memcpy(books[int(format)], given.c_str(), given.size());
+  return books[int(format)];
 }
 
-Weights make_weights(const array& buffer, const std::string& format, Index rows, Index cols, const std::vector<Index>& offsets,
-                     int bits, int group, const std::string& scale_format, int activation_bits) {
+Matrix unplaced(const Encoding& encoding) {
+  const auto& [name, rows, cols, bits, group, scale_format, code_book] = encoding;
+  const Format format = format_named(name);
+  return {.format = format, .rows = rows, .cols = cols, .scale_format = format_named(scale_format), .bits = bits, .group = group,
+          .code_book = kept_code_book(format, code_book)};
+}
+
+Weights make_weights(const array& buffer, const Encoding& encoding, const std::vector<Index>& offsets, int activation_bits) {
   require(buffer.is_available() && buffer.flags().row_contiguous, "weights need an evaluated, contiguous buffer");
-  return {buffer, placed(unplaced({format, rows, cols, bits, group, scale_format}), buffer.data<uint8_t>(), buffer.nbytes(), std::span(offsets)),
-          planes_for(activation_bits)};
+  return {buffer, placed(unplaced(encoding), buffer.data<uint8_t>(), buffer.nbytes(), std::span(offsets)), planes_for(activation_bits)};
 }
 
 Places make_places(const std::vector<Encoding>& encodings, const nb::ndarray<const int32_t, nb::shape<-1, -1, 4>, nb::c_contig>& table) {

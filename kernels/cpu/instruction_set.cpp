@@ -35,6 +35,7 @@ namespace {
 #include "rowwise.h"
 #include "streaming.h"
 #include "unpackers.h"
+#include "code_books.h"
 #include "quantized.h"
 #if defined(FIREWING_BF16DOT)
 #include "dots.h"

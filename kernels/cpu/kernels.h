@@ -52,6 +52,9 @@ constexpr Index kKvGroup = 64;
 constexpr Index kv_code_bytes(Index width, int bits) { return (width * bits + 31) / 32 * 4; }
 constexpr Index kv_row_bytes(Index width, int bits) { return kv_code_bytes(width, bits) + (bits < 32) * 4 * ((width + kKvGroup - 1) / kKvGroup); }
 
+// A code book, packed as nbs/ops/blocks.ipynb says: its levels, and then at most 2,048 entries of 16 bits.
+constexpr Index kLevelBytes = 64, kCodeBookBytes = kLevelBytes + 2 * 2048;
+
 // A weight matrix [rows, cols], in the format it has on disk.
 struct Matrix {
   Format format;
@@ -62,6 +65,7 @@ struct Matrix {
   Format scale_format = Format::bf16;
   int bits = 0, group = 0;  // trellis: the bits are those of eight weights
   Index exceptions = 0;  // lossless
+  const uint8_t* code_book = nullptr;  // IQ1 to IQ3
 };
 
 struct Expert {

@@ -23,7 +23,7 @@ struct Planes {
 template <Coding kCoding, Index kInputs, Index kTiles>
 INLINE void add_group(Vec (&totals)[kInputs][kTiles], const Rounded* const* x, Index at, const auto& factors, const auto& codes) {
   using Sums = DotProducts<kCoding.top>;
-  constexpr int kHalves = kCoding.second == Coding::scale ? 2 : 1, kZero = kCoding.zero - Sums::kFlipped;
+  constexpr int kHalves = 1 + kCoding.halved, kZero = kCoding.zero - Sums::kFlipped;
   UNROLL for (int half = 0; half < kHalves; ++half) {
     Sums sums[kInputs][kTiles];
     UNROLL for (int j = 0; j < kQuads / kHalves; ++j) {
@@ -36,10 +36,11 @@ INLINE void add_group(Vec (&totals)[kInputs][kTiles], const Rounded* const* x, I
     UNROLL for (Index i = 0; i < kInputs; ++i) {
       const Rounded& input = x[i][at];
       const Bits whole = Bits{} + input.sum, first = Bits{} + input.first_half, summed = kHalves == 1 ? whole : half ? whole - first : first;
+      const Vec total = kHalves == 1 ? splat(input.total) : to_float(summed) * input.scale;
       UNROLL for (Index t = 0; t < kTiles; ++t) {
         const Vec dot = to_float(sums[i][t].total() - summed * uint32_t(kZero));
-        totals[i][t] = fma(dot * (half ? factors(t).second : factors(t).scale), splat(input.scale), totals[i][t]);
-        if constexpr (kCoding.second == Coding::bias) totals[i][t] = fma(factors(t).second, splat(input.total), totals[i][t]);
+        totals[i][t] = fma(dot * factors(t)[kCoding.scale(half)], splat(input.scale), totals[i][t]);
+        if constexpr (kCoding.biased) totals[i][t] = fma(factors(t)[kCoding.scale(half) + 1], total, totals[i][t]);
       }
     }
   }
@@ -75,10 +76,12 @@ void multiply_directly(const Rows& rows, const Planes& planes, const uint8_t* ah
 
 template <class Unpacker>
 __attribute__((noinline)) void unpack_span(const Rows& rows, Index col, Index groups, Unpacked* out) {
+  constexpr int kFactors = (1 + Unpacker::kCoding.biased) * (1 + Unpacker::kCoding.halved);
   prefetch_factors(rows, col);
   Unpacker::unpack(rows, col, groups, LAMBDA(Factors factors, const auto& codes) {
     UNROLL for (int j = 0; j < kQuads; ++j) out->codes[j] = codes(j);
-    out++->factors = factors;
+    UNROLL for (int i = 0; i < kFactors; ++i) out->factors[i] = factors[i];
+    ++out;
   });
 }
 
@@ -116,10 +119,10 @@ void dequantize_span(const Rows& rows, Index col, Index groups, Vec* out) {
   for (Index group = 0; group < groups; ++group, out += kGroup)
     ROLLED for (int j = 0; j < kQuads; ++j) {
       const auto& [codes, factors] = span[group];
-      const Vec scale = kCoding.second == Coding::scale && 2 * j >= kQuads ? factors.second : factors.scale;
+      const Vec* scale = &factors[kCoding.scale(2 * j / kQuads)];
       UNROLL for (int k = 0; k < 4; ++k) {
         const Vec code = to_float(byte_of(codes[j], k) - kCoding.zero);
-        out[kCoding.paired ? j / 2 * 8 + 2 * k + j % 2 : 4 * j + k] = kCoding.second == Coding::bias ? fma(code, scale, factors.second) : code * scale;
+        out[kCoding.paired ? j / 2 * 8 + 2 * k + j % 2 : 4 * j + k] = kCoding.biased ? fma(code, scale[0], scale[1]) : code * scale[0];
       }
     }
 }

@@ -9,6 +9,7 @@
 //   DotProducts<kTop>          for each lane, a running sum of four codes up to kTop times four signed bytes
 
 using FourVectors = std::array<Bits, 4>;
+using Octets = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 #if defined(FIREWING_AVX512) || defined(FIREWING_AVX2)
 
@@ -151,17 +152,37 @@ INLINE Bits funnel(Bits low, Bits high, uint32_t start) {
 #endif
 }
 
+// The 16-bit entries of a table at each half of each lane, modulo their number. AVX-512 looks among 64 in one permute.
+template <int kEntries>
+INLINE Bits look_up(const uint8_t* table, Bits indices) {
+#if defined(FIREWING_AVX512)
+  if constexpr (kEntries == 64) return Bits(_mm512_permutex2var_epi16(load<Whole>(table), Whole(indices), load<Whole>(table + 64)));
+  else return Bits(_mm512_mask_blend_epi16(_mm512_test_epi16_mask(Whole(indices), _mm512_set1_epi16(kEntries / 2)),
+                                           Whole(look_up<kEntries / 2>(table, indices)), Whole(look_up<kEntries / 2>(table + kEntries, indices))));
+#else
+  using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+  Halves found = Halves(indices) & (kEntries - 1);
+  UNROLL for (Index i = 0; i < 2 * kLanes; ++i) found[i] = load<uint16_t>(table + 2 * found[i]);
+  return Bits(found);
+#endif
+}
+
 // kLanes rows that lie `stride` bytes apart. Lane i of what is read is from row i.
 struct Across {
   const uint8_t* from;
   Index stride;
 
-  // kCount words, which is 4 or 8, from byte `offset` on. What the caller does not use is not computed.
+  // kCount words, which is a multiple of 4, from byte `offset` on. What the caller does not use is not computed.
   template <int kCount>
   INLINE std::array<Bits, kCount> words(Index offset) const {
     if constexpr (kCount == 4) {
       const auto row = LAMBDA(Index i) { return quarters(from + offset + i * stride, 4 * stride); };
       return transposed(row(0), row(1), row(2), row(3));
+    } else if constexpr (kCount > 8) {
+      std::array<Bits, kCount> all;
+      UNROLL for (int i = 0; i + 8 <= kCount; i += 8) store(&all[i], words<8>(offset + 4 * i));
+      if constexpr (kCount % 8) store(&all[kCount - 4], words<4>(offset + 4 * kCount - 16));
+      return all;
     } else {
       std::array<Bits, 8> all;
 #if defined(FIREWING_AVX512)  // half the loads

@@ -1,4 +1,4 @@
-// One unpacker for each quantized format. nbs/ops/weights.ipynb and nbs/storage/formats describe the layouts.
+// One unpacker for each quantized format. nbs/ops/blocks.ipynb and nbs/storage/formats describe the layouts.
 //
 // An unpacker reads kLanes rows side by side, a row to each lane, so it is written as if for one row and 32-bit words.
 // `unpack(rows, col, groups, use)` takes up to a span of columns, and calls use(factors, codes) for each group of 32 in turn.
@@ -10,13 +10,13 @@ constexpr uint32_t kEachByte = 0x01010101;
 // All that the matmul needs to know of a format.
 struct Coding {
   int top, zero;  // the largest code, and the one that stands for nothing
-  enum Second { nothing, bias, scale } second = nothing;  // the second factor: a bias, or the scale of the last 16 weights
+  bool biased = false;
+  bool halved = false;  // each 16 weights have their own factors
   bool paired = false;  // of each 8 weights the even ones come first, as the low nibbles of a word do
+  constexpr int scale(int half) const { return halved * half * (1 + biased); }  // its place among the factors; a bias follows it
 };
 
-struct Factors {
-  Vec scale, second{};
-};
+using Factors = std::array<Vec, 4>;
 
 // Rows of a matrix from `first` on, or with a `step` of 0 the same row in every lane.
 struct Rows {
@@ -31,15 +31,20 @@ INLINE Vec signed_byte(Bits words, int byte) { return to_float(Ints(words << (24
 INLINE Bits moved(Bits words, int from, int to) { return from < to ? words << (to - from) : words >> (from - to); }
 INLINE Bits select(uint32_t mask, Bits a, Bits b) { return (a & mask) | (b & ~mask); }
 
+// The four codes at the bottom of a word, a byte each.
+template <int kBits>
+INLINE Bits spread(Bits four) {
+  const Bits pairs = select(0xFFFF, four, four << (16 - 2 * kBits));
+  return select(0x00FF00FF, pairs, pairs << (8 - kBits)) & ((1 << kBits) - 1) * kEachByte;
+}
+
 // codes(j) of a little-endian bit stream. Those of four bits are paired.
 template <int kBits>
 INLINE Bits spread(const auto& words, int j) {
   if constexpr (kBits == 8) return words[j];
   if constexpr (kBits == 4) return nibbles(words[j / 2], j % 2);
   const int word = 4 * kBits * j / 32, bit = 4 * kBits * j % 32;
-  const Bits four = words[word] >> bit | (bit + 4 * kBits > 32 ? words[word + 1] << (32 - bit) : Bits{});
-  const Bits pairs = select(0xFFFF, four, four << (16 - 2 * kBits));
-  return select(0x00FF00FF, pairs, pairs << (8 - kBits)) & ((1 << kBits) - 1) * kEachByte;
+  return spread<kBits>(words[word] >> bit | (bit + 4 * kBits > 32 ? words[word + 1] << (32 - bit) : Bits{}));
 }
 
 // Sixteen levels that are not evenly spaced, and the zero point that makes them codes.
@@ -62,7 +67,8 @@ struct Blocks {
   static INLINE void unpack(const Rows& rows, Index col, Index groups, const auto& use) {
     constexpr Index kWeights = info_of(kFormat).weights, kBytes = info_of(kFormat).bytes;
     Across block = rows.of(rows.w.data, size_t(rows.w.cols) / kWeights * kBytes, size_t(col) / kWeights * kBytes);
-    if constexpr (kWeights == kSpan) Type::unpack(block, use);
+    if constexpr (!std::is_empty_v<Type>) Type{rows.w.code_book}.unpack(block, use);
+    else if constexpr (kWeights == kSpan) Type::unpack(block, use);
     else ROLLED for (; groups > 0; --groups, block.from += kBytes) Type::unpack(block, use);
   }
 };
@@ -80,6 +86,14 @@ struct Q4_0 {
   static INLINE void unpack(Across block, const auto& use) {
     const auto q = block.words<4>(2);
     use({from_f16(block.word(0))}, LAMBDA(int j) { return nibbles(q[j % 4], j / 4); });
+  }
+};
+
+struct Q4_1 {
+  static constexpr Coding kCoding{.top = 15, .zero = 0, .biased = true};
+  static INLINE void unpack(Across block, const auto& use) {
+    const auto q = block.words<8>(0);
+    use({from_f16(q[0]), from_f16(q[0] >> 16)}, LAMBDA(int j) { return nibbles(q[1 + j % 4], j / 4); });
   }
 };
 
@@ -101,7 +115,7 @@ struct MXFP4 {
 // Q5_0, or with a bias Q5_1. One multiplication sends four fifth bits to their bytes.
 template <bool kBiased>
 struct Q5 {
-  static constexpr Coding kCoding{31, kBiased ? 0 : 16, kBiased ? Coding::bias : Coding::nothing};
+  static constexpr Coding kCoding{31, kBiased ? 0 : 16, kBiased};
   static INLINE void unpack(Across block, const auto& use) {
     const auto q = block.words<8>(kBiased ? 4 : 2);
     const Bits halves = block.word(0);
@@ -112,10 +126,44 @@ struct Q5 {
 using Q5_0 = Q5<false>;
 using Q5_1 = Q5<true>;
 
+struct Q2_K {
+  static constexpr Coding kCoding{.top = 3, .zero = 0, .biased = true, .halved = true};
+  static INLINE void unpack(Across block, const auto& use) {
+    const auto multiples = block.words<4>(0);
+    const Bits halves = block.word(80);
+    const Vec scale = from_f16(halves), bias = -from_f16(halves >> 16);
+    ROLLED for (int half = 0; half < 2; ++half) {
+      const auto q = block.words<8>(16 + 32 * half);
+      UNROLL for (int group = 0; group < 4; ++group) {
+        const auto multiple = LAMBDA(int i) { return to_float(multiples[2 * half + group / 2] >> (group % 2 * 16 + 4 * i) & 15); };
+        use({multiple(0) * scale, multiple(1) * bias, multiple(2) * scale, multiple(3) * bias}, LAMBDA(int j) { return q[j] >> 2 * group & 3 * kEachByte; });
+      }
+    }
+  }
+};
+
+struct Q3_K {
+  static constexpr Coding kCoding{.top = 7, .zero = 4, .halved = true};
+  static INLINE void unpack(Across block, const auto& use) {
+    const auto tail = block.words<4>(96);
+    const Vec scale = from_f16(tail[3]);
+    auto thirds = block.words<8>(0);
+    ROLLED for (int half = 0; half < 2; ++half) {
+      const auto q = block.words<8>(32 + 32 * half);
+      UNROLL for (int group = 0; group < 4; ++group) {
+        const Bits multiples = select(15 * kEachByte, tail[group / 2] >> 4 * half, tail[2] >> (4 * half + group / 2 * 2) << 4);
+        const auto multiple = LAMBDA(int i) { return to_float((multiples >> (group % 2 * 16 + 8 * i) & 63) - 32); };
+        use({multiple(0) * scale, multiple(1) * scale}, LAMBDA(int j) { return select(3 * kEachByte, q[j] >> 2 * group, moved(thirds[j], group, 2)) & 7 * kEachByte; });
+      }
+      UNROLL for (Bits& word : thirds) word >>= 4;
+    }
+  }
+};
+
 // Q4_K or Q5_K. Each group has a 6-bit multiple of the block's scale, and one of its bias.
 template <int kBits>
 struct Q_K {
-  static constexpr Coding kCoding{(1 << kBits) - 1, 0, Coding::bias};
+  static constexpr Coding kCoding{.top = (1 << kBits) - 1, .zero = 0, .biased = true};
   static INLINE void unpack(Across block, const auto& use) {
     const auto head = block.words<4>(0);
     const auto fifths = block.words<8>(16);
@@ -137,7 +185,7 @@ using Q4_K = Q_K<4>;
 using Q5_K = Q_K<5>;
 
 struct Q6_K {
-  static constexpr Coding kCoding{63, 32, Coding::scale};
+  static constexpr Coding kCoding{.top = 63, .zero = 32, .halved = true};
   static INLINE void unpack(Across block, const auto& use) {
     const auto tail = block.words<8>(192);
     const Vec scale = from_f16(tail[4]);
@@ -168,7 +216,7 @@ struct IQ4_XS {
 
 // MXFP4 in safetensors, where the exponents are a part of their own.
 struct SplitMxfp4 {
-  static constexpr Coding kCoding{31, kTwiceE2m1.zero, Coding::nothing, true};
+  static constexpr Coding kCoding{.top = 31, .zero = kTwiceE2m1.zero, .paired = true};
   static INLINE void unpack(const Rows& rows, Index col, Index groups, const auto& use) {
     const Across codes = rows.of(rows.w.data, row_bytes(rows.w), col / 2);
     const auto exponents = rows.of(rows.w.scales, row_bytes(rows.w) / 16, col / kGroup).words<4>(0);
@@ -193,7 +241,7 @@ inline void affine_factors(const Rows& rows, const uint8_t* part, Index col, int
 
 template <int kBits>
 struct Affine {
-  static constexpr Coding kCoding{kBits <= 4 ? 15 : kBits <= 6 ? 63 : 255, 0, Coding::bias, kBits == 4};
+  static constexpr Coding kCoding{.top = kBits <= 4 ? 15 : kBits <= 6 ? 63 : 255, .zero = 0, .biased = true, .paired = kBits == 4};
   static INLINE void unpack(const Rows& rows, Index col, Index groups, const auto& use) {
     const int shift = std::countr_zero(unsigned(rows.w.group));
     Vec scales[8], biases[8];

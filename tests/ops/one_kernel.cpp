@@ -20,7 +20,7 @@ struct Arguments {
       return static_cast<T>(mmap(nullptr, last_size = lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
     } else if constexpr (std::is_same_v<T, Matrix>) {
       const Matrix m{.format = take<Format>(), .rows = take<Index>(), .cols = take<Index>(), .scale_format = take<Format>(),
-                     .bits = take<int>(), .group = take<int>()};
+                     .bits = take<int>(), .group = take<int>(), .code_book = take<const uint8_t*>()};
       const Index offsets[]{take<Index>(), take<Index>(), take<Index>()};
       const auto memory = take<const uint8_t*>();
       return placed<Index>(m, memory, last_size, offsets);

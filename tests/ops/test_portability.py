@@ -19,6 +19,7 @@ from metal_shim import Variant, mlx_source, variant_of
 
 import firewing
 from firewing.ops import cases
+from firewing.ops.blocks import packed_code_book
 from firewing.ops.rowwise import KV_TYPES, kv_row_bytes
 from firewing.ops.weights import FORMAT_TABLE, Matrix
 from firewing.research import doctor
@@ -109,7 +110,8 @@ class Neon:
         if isinstance(value, Matrix):
             e, offsets = value.encoding, (*value.offsets, 0, 0)[:3]
             about = FORMAT_TABLE[e.format].number, e.rows, e.cols, FORMAT_TABLE[e.scale_format].number, e.bits, e.group
-            return [*about, *offsets, *self.words(value.buffer)]
+            (book := self.folder / e.format).write_bytes(packed_code_book(e.format))
+            return [*about, book, *offsets, *self.words(value.buffer)]
         if np.isscalar(value):
             return [float(value)]
         np.array(value).tofile(file := self.folder / f"{id(value)}.bin")

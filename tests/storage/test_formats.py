@@ -17,11 +17,11 @@ from firewing.checkpoint.headers import block_of
 from firewing.loading.layout import format_name, laid_out
 from firewing.ops import metal, metal_matmul, weights
 from firewing.ops.backend import HAS_METAL, backends, extension, queue_limit, using
+from firewing.ops.blocks import BLOCK_TYPES
 from firewing.ops.cases import difference
 from firewing.ops.matmul import combine_rows, linear, linears, matrix_rows
 from firewing.ops.mixture import expert_mlp
 from firewing.ops.weights import (
-    BLOCK_TYPES,
     FORMAT_TABLE,
     Bank,
     Encoding,

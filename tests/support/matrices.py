@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from firewing.ops.backend import backends, using
+from firewing.ops.blocks import BLOCK_TYPES
 from firewing.ops.weights import (
-    BLOCK_TYPES,
     MXFP4_STEPS,
     SLACK_BYTES,
     Encoding,

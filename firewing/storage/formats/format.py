@@ -16,8 +16,9 @@ import numpy as np
 from ...base.errors import CheckpointError
 from ...checkpoint.headers import Tensor
 from ...ops.backend import cpu_kernels
+from ...ops.blocks import BLOCK_TYPES
 from ...ops.matmul import matrix_rows
-from ...ops.weights import BLOCK_TYPES, FORMAT_TABLE, Encoding, Matrix
+from ...ops.weights import FORMAT_TABLE, Encoding, Matrix
 from ..records import Stored, extent_of
 
 # %% ../../../nbs/storage/formats/format.ipynb #73ac496b

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...base.errors import CheckpointError
-from ...ops.weights import E2M1, POWERS, Encoding, Matrix, matrix_from_parts
+from ...ops.blocks import E2M1, POWERS
+from ...ops.weights import Encoding, Matrix, matrix_from_parts
 from .format import Tensors, WeightFormat, check_tensor, part_bytes
 from ..reader import Extent
 from ..records import Stored, extent_of
