@@ -161,7 +161,7 @@ INLINE Bits look_up(const uint8_t* table, Bits indices) {
                                            Whole(look_up<kEntries / 2>(table, indices)), Whole(look_up<kEntries / 2>(table + kEntries, indices))));
 #else
   using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
-  Halves found = Halves(indices) & (kEntries - 1);
+  Halves found = Halves(indices & (kEntries - 1) * 0x00010001);
   UNROLL for (Index i = 0; i < 2 * kLanes; ++i) found[i] = load<uint16_t>(table + 2 * found[i]);
   return Bits(found);
 #endif

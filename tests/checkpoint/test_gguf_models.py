@@ -45,7 +45,7 @@ def run(capsys, tmp_path, monkeypatch):
 
 def test_the_fixtures_cover_every_tensor_map_and_every_type():
     assert {it.metadata["general.architecture"] for it in CATALOGS.values()} == set(tensor_maps())
-    assert {it.dtype for it in CATALOGS["granite"].tensors.values()} == set(READ_TYPES)
+    assert {it.dtype for catalog in CATALOGS.values() for it in catalog.tensors.values()} == set(READ_TYPES)
     assert CATALOGS["qwen35"].tensors["blk.0.ssm_out.weight"].dtype == "Q4_K"  # one block spans eight heads
 
 
@@ -221,6 +221,6 @@ def test_the_commands_take_a_model_in_parts(run, tmp_path):
 
 def test_a_type_that_is_not_read_is_named(run, tmp_path):
     (file := tmp_path / "m.gguf").write_bytes(
-        with_type((GGUF / "granite.gguf").read_bytes(), "blk.0.attn_q.weight", 11)
+        with_type((GGUF / "granite.gguf").read_bytes(), "blk.0.attn_q.weight", 35)
     )
-    assert "type Q3_K, which Firewing does not read" in run("generate", "Hi", "--model", file)
+    assert "type TQ2_0, which Firewing does not read" in run("generate", "Hi", "--model", file)

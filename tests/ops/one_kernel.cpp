@@ -1,7 +1,7 @@
 // Runs the kernel that the first argument names. The others are its own: numbers, and a file for each array.
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include <filesystem>
+#include <fstream>
+#include <map>
 
 #include "instruction_set.cpp"
 #include "pool.cpp"
@@ -12,12 +12,15 @@ using namespace firewing;
 struct Arguments {
   char** next;
   Index last_size = 0;
+  std::map<std::string, std::vector<char>> arrays;  // on the heap, where a sanitizer knows their ends
 
   template <class T>
   T take() {
     if constexpr (std::is_pointer_v<T>) {
-      const int file = open(*next++, O_RDWR);
-      return static_cast<T>(mmap(nullptr, last_size = lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+      std::vector<char>& array = arrays[*next];
+      array.resize(last_size = std::filesystem::file_size(*next));
+      std::ifstream(*next++).read(array.data(), last_size);
+      return reinterpret_cast<T>(array.data());
     } else if constexpr (std::is_same_v<T, Matrix>) {
       const Matrix m{.format = take<Format>(), .rows = take<Index>(), .cols = take<Index>(), .scale_format = take<Format>(),
                      .bits = take<int>(), .group = take<int>(), .code_book = take<const uint8_t*>()};
@@ -38,6 +41,7 @@ struct Arguments {
   template <class... T>
   void call(void (*kernel)(T...)) {
     std::apply(kernel, std::tuple<std::decay_t<T>...>{take<std::decay_t<T>>()...});  // braces keep the order
+    for (const auto& [file, array] : arrays) std::ofstream(file).write(array.data(), array.size());
   }
 };
 
