@@ -12,13 +12,20 @@ from . import metal_matmul
 from .backend import chunk_length, cpu_kernels, enqueue, in_chunks, on_metal
 from .fusing import graph_break
 from .metal import FEW_ROWS
+from .metal_matmul import MLX_READS, dequantizes, launch_rows
 from .weights import FORMAT_TABLE, MXFP4_STEPS, Matrix, affine_parts, mxfp4_parts
 
 # %% ../../nbs/ops/matmul.ipynb #2f0c1854
 def dequantize_tile(weight: Matrix, tile: slice) -> mx.array:
     """A range of rows of a matrix, in float32."""
-    found = metal_matmul.matrix_rows(weight, mx.arange(tile.start, tile.stop)) if on_metal() else None
-    return weight.values(tile).astype(mx.float32) if found is None else found
+    if dequantizes(weight):
+        return launch_rows(weight, mx.arange(tile.start, tile.stop))
+    return weight.values(tile).astype(mx.float32)
+
+
+def _row_bytes(weight: Matrix) -> int:
+    """What dequantizing a row takes. A decoder made of MLX's operations holds up to six arrays like its result."""
+    return (4 if weight.encoding.format in MLX_READS or dequantizes(weight) else 24) * weight.encoding.cols
 
 
 DEQUANTIZING = 200  # the work for a weight, most of which is writing it and reading it again
@@ -42,9 +49,9 @@ def linear(x: mx.array, weight: Matrix) -> mx.array:
     if on_metal() and (found := metal_matmul.linears(x, [weight])):
         return found[0]
     if (e := weight.encoding).format not in ("f32", "affine", *MXFP4_STEPS):
-        tiles = e.tiles(e.cols * chunk_length(4 * e.cols, 2 * x.size + DEQUANTIZING * e.cols))
+        tiles = e.tiles(e.cols * chunk_length(size := _row_bytes(weight), 2 * x.size + DEQUANTIZING * e.cols))
         results = (mx.matmul(x, dequantize_tile(weight, tile).T) for tile in tiles)
-        return mx.concatenate([enqueue(result, 4 * e.cols * result.shape[-1]) for result in results], axis=-1)
+        return mx.concatenate([enqueue(result, size * result.shape[-1]) for result in results], axis=-1)
     if x.size <= FEW_ROWS * e.cols:
         return _as_stored(x, weight)
     return in_chunks(lambda some: _as_stored(x[some], weight), len(x), 0, 2 * x[0].size * e.rows)
@@ -65,17 +72,14 @@ def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array:
         return kernels.matrix_rows(weight.native, ids)
     if not ids.size:
         return mx.zeros((0, weight.encoding.cols))
-    if on_metal() and (found := metal_matmul.matrix_rows(weight, ids)) is not None:
-        return found
-    return weight.values(ids).astype(mx.float32)
+    return launch_rows(weight, ids) if dequantizes(weight) else weight.values(ids).astype(mx.float32)
 
 # %% ../../nbs/ops/matmul.ipynb #73120cc7
 def combine_rows(x: mx.array, weight: Matrix) -> mx.array:
     """x [count, rows] times the weight itself, not its transpose: [count, cols], in float32."""
     if kernels := cpu_kernels():
         return kernels.combine_rows(x, weight.native)
-    total = mx.zeros((len(x), weight.encoding.cols))
-    for tile in weight.encoding.tiles():
-        tile_bytes = 4 * (tile.stop - tile.start) * total.shape[1]
-        total = enqueue(total + x[:, tile] @ dequantize_tile(weight, tile), tile_bytes)
+    total, size = mx.zeros((len(x), (e := weight.encoding).cols)), _row_bytes(weight)
+    for tile in e.tiles(e.cols * chunk_length(size // 2)):  # each fills the queue
+        total = enqueue(total + x[:, tile] @ dequantize_tile(weight, tile), size * (tile.stop - tile.start))
     return total

@@ -25,8 +25,8 @@ HEADERS = ("format_table.h", "common.h", "decoders.h", "matmul.h")
 
 
 @cache
-def kernel(name: str, inputs: tuple[str, ...], outputs: tuple[str, ...], body: str) -> Any:
-    header = "".join(map(source, HEADERS))
+def kernel(name: str, inputs: tuple[str, ...], outputs: tuple[str, ...], body: str, more: str) -> Any:
+    header = "".join(map(source, HEADERS)) + more
     return mx.fast.metal_kernel(f"firewing_{name}", inputs, outputs, body or source(f"{name}.metal"), header)
 
 
@@ -53,6 +53,7 @@ def prepare(
     groups: tuple[int, int],
     integers: Sequence[str] = (),
     body: str = "",
+    header: str = "",
     **template: int,
 ) -> Launch:
     """For so many SIMD groups. Outputs have these shapes, and are float32 unless they are among the `integers`."""
@@ -64,7 +65,7 @@ def prepare(
         output_shapes=list(outputs.values()),
         output_dtypes=[mx.int32 if output in integers else mx.float32 for output in outputs],
     )
-    return Launch((name, tuple(inputs), tuple(outputs), body), options)
+    return Launch((name, tuple(inputs), tuple(outputs), body, header), options)
 
 
 def launch(name: str, inputs: dict[str, mx.array], *rest: Any, **template: Any) -> list[mx.array]:

@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['TEAM_ROWS', 'ENOUGH_GROUPS', 'TILE', 'MATRICES', 'MLX_READS', 'SLOTS', 'GATES', 'PROMPT_TILE', 'TILE_ROWS', 'Run',
-           'PAIR_WORK', 'Kind', 'Placed', 'team_size', 'placed', 'launch_linears', 'linears', 'matrix_rows', 'Layout',
-           'layout_of', 'two_launches', 'plan_experts', 'expert_mlp']
+           'PAIR_WORK', 'Kind', 'Placed', 'team_size', 'placed', 'books_for', 'launch_linears', 'linears',
+           'launch_rows', 'dequantizes', 'Layout', 'layout_of', 'two_launches', 'plan_experts', 'expert_mlp']
 
 # %% ../../nbs/ops/metal_matmul.ipynb #cc7b89ef
 import math
@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from .backend import chunks, enqueue
+from .backend import chunks, enqueue, on_metal
+from .blocks import code_book
 from .cases import experts_case, linear_case, rows_case
-from .metal import FEW_ROWS, LANES, Launch, launch, prepare, trusted, words
+from .metal import FEW_ROWS, LANES, Launch, launch, prepare, source, trusted, words
 from .weights import FORMAT_TABLE, MXFP4_STEPS, PLAIN_TYPES, Bank, Encoding, Expert, Matrix, rotated
 
 # %% ../../nbs/ops/metal_matmul.ipynb #e8519e9e
@@ -75,6 +76,18 @@ def placed(matrix: Matrix) -> Placed | None:
     """How the kernels see a matrix, or None if they cannot read it."""
     return _placed(matrix.encoding, matrix.offsets)
 
+# %% ../../nbs/ops/metal_matmul.ipynb #4ff72083
+@lru_cache
+def books_for(*kinds: Kind) -> str:
+    """What their kernel needs after the usual headers."""
+    listed = ""
+    for name in sorted({kind.format for kind in kinds}):
+        if (book := code_book(name)) is not None:
+            entries = (book + 1) @ 4 ** np.arange(8)[:, None] if book.min() < 0 else book.astype("u1").view("u4")
+            values = str(entries.astype(int).tolist()).translate(str.maketrans("[]", "{}", " "))
+            listed += f" BOOK({name}, {'ushort' if book.min() < 0 else 'uint'}, {entries.shape[1]}, {values})"
+    return listed and f"#define FIREWING_BOOKS(BOOK){listed}\n{source('code_books.h')}"
+
 # %% ../../nbs/ops/metal_matmul.ipynb #e770a7b7
 TILE, MATRICES = 4, 4
 
@@ -84,10 +97,11 @@ def _prepare_linears(shape: tuple[int, ...], tile: int, *own: Placed) -> tuple[L
     count, rows, absent = math.prod(shape[:-1]), [at.place[0] for at in own], MATRICES - len(own)
     kinds = [at.kind.number() for at in own] + [len(FORMAT_TABLE)] * absent
     places = words(*(word for at in own for word in at.place), *[0] * 7 * absent, count)
-    inputs, out = ("x", "places", *(f"bytes{i}" for i in range(MATRICES))), [count * sum(rows)]
+    inputs = "x", "places", *(f"bytes{i}" for i in range(MATRICES))
+    out = {"out": [count * sum(rows)] if own[1:] else [*shape[:-1], *rows]}
     groups = -(-count // tile), sum(at.groups() for at in own)
     template: dict[str, Any] = {"INPUTS": tile} | {f"KIND{i}": kind for i, kind in enumerate(kinds)}
-    matmul = prepare("linear", inputs, {"out": out if own[1:] else [*shape[:-1], *rows]}, groups, **template)
+    matmul = prepare("linear", inputs, out, groups, header=books_for(*(at.kind for at in own)), **template)
     return matmul, places, [*accumulate(count * n for n in rows)]
 
 
@@ -108,16 +122,16 @@ def linears(x: mx.array, weights: Sequence[Matrix]) -> list[mx.array] | None:
 MLX_READS = {*PLAIN_TYPES, *MXFP4_STEPS, "affine"}
 
 
-def _launch_rows(weight: Matrix, ids: mx.array) -> mx.array:
+def launch_rows(weight: Matrix, ids: mx.array) -> mx.array:
     at: Any = placed(weight)
     inputs = {"ids": ids, "bytes": weight.buffer, "place": words(*at.place, ids.size)}
-    (rows,) = launch("rows", inputs, {"out": (ids.size, at.place[1])}, (1, ids.size), KIND=at.kind.number())
-    return at.kind.rotate(rows)
+    out, header = {"out": (ids.size, at.place[1])}, books_for(at.kind)
+    return at.kind.rotate(launch("rows", inputs, out, (1, ids.size), header=header, KIND=at.kind.number())[0])
 
 
-def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array | None:
-    at = placed(weight) if weight.encoding.format not in MLX_READS else None
-    return _launch_rows(weight, ids) if at and trusted(rows_case, _launch_rows, at.kind) else None
+def dequantizes(weight: Matrix) -> bool:
+    at = placed(weight) if on_metal() and weight.encoding.format not in MLX_READS else None
+    return bool(at and trusted(rows_case, launch_rows, at.kind))
 
 # %% ../../nbs/ops/metal_matmul.ipynb #709623ef
 SLOTS, GATES = 12, {"silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3}
@@ -165,7 +179,7 @@ def _prepare_half(at: Placed, up: Kind, gate: int, jobs: int, pairs: int, tile: 
     inputs, rows = ("x", "jobs", *(f"slot{i}" for i in range(SLOTS))), at.place[0]
     template: dict[str, Any] = dict(KIND=at.kind.number(rounded), UP=up.number(rounded), GATE=gate, TILE=tile)
     groups = -(-rows // TILE_ROWS) if tile == PROMPT_TILE else at.groups()
-    return prepare("experts", inputs, {"out": (pairs, rows)}, (jobs, groups), **template)
+    return prepare("experts", inputs, {"out": (pairs, rows)}, (jobs, groups), header=books_for(at.kind, up), **template)
 
 
 def two_launches(layouts: Sequence[Layout], rows: Sequence[int], chosen: Sequence[int], *how: Any) -> Run:

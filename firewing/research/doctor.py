@@ -35,7 +35,7 @@ from ..loading.weight_map import WeightMap, precision_for
 from ..ops import backend, cases, weights
 from ..ops.attention import gated_delta, quantize_kv, select_keys, span_attention, sparse_attention
 from ..ops.backend import ROUNDING, cpu_kernels, current_backend, finish, submit, using, working_set
-from ..ops.matmul import linear, linears, matrix_rows
+from ..ops.matmul import linear, matrix_rows
 from ..ops.mixture import every_pair, expert_mlp, mix, route
 from ..ops.weights import SLACK_BYTES, Bank, Encoding, Expert, Matrix
 from ..planning import speed
@@ -70,7 +70,7 @@ def matmul_case(random: np.random.Generator, name: str) -> cases.Case:
     through = (gate * np.exp(-np.logaddexp(0, -gate)) * up) @ values[2].T
     case = [(matrix_rows(expert.up, mx.array([127, 0])), values[1][[127, 0]])]
     for rows, some in ((rows, mx.array(x[:rows])) for rows in (1, 6, 40)):
-        case += zip(linears(some, expert[:2]), (gate[:rows], up[:rows]), strict=True)
+        case += [(linear(some, expert.gate), gate[:rows])]
         case += [(expert_mlp(some, Bank([expert]), mx.arange(rows), mx.zeros(rows, mx.int32)), through[:rows])]
     return case
 

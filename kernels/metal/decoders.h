@@ -235,7 +235,7 @@ INLINE Part with_uneven_levels(Part found, Codes codes) {
 }
 
 // One decoder for each GGUF type: the part at column `within` of a block's step `step`. A block of 32 weights is one
-// step, and a block of 256 is four.
+// step, and a block of 256 is four. Those with a code book are in code_books.h.
 template <int FORMAT>
 INLINE Part block_part(const device uint8_t* block, uint step, uint within) { return scaled(0.0f); }
 
@@ -262,6 +262,11 @@ INLINE Part block_part<k_q4_0>(const device uint8_t* block, uint step, uint with
 }
 
 template <>
+INLINE Part block_part<k_q4_1>(const device uint8_t* block, uint step, uint within) {
+  return with_levels(scaled(scale_at<k_f16>(block, 0u), scale_at<k_f16>(block, 1u)), nibbles_at<k_q4_1>(block + 4u, within));
+}
+
+template <>
 INLINE Part block_part<k_iq4_nl>(const device uint8_t* block, uint step, uint within) {
   return with_uneven_levels(scaled(scale_at<k_f16>(block, 0u)), nibbles_at<k_iq4_nl>(block + 2u, within));
 }
@@ -275,6 +280,36 @@ template <>
 INLINE Part block_part<k_q5_1>(const device uint8_t* block, uint step, uint within) {
   const Codes codes = with_fifth_bits(nibbles_at<k_q5_1>(block + 8u, within), block[4u + within / 8u]);
   return with_levels(scaled(scale_at<k_f16>(block, 0u), scale_at<k_f16>(block, 1u)), codes);
+}
+
+// Codes as subnormal halves, two to a mask: 2^(at - 24) of their values. `at` may vary from lane to lane.
+INLINE Part with_small_levels(Part found, Codes codes) {
+  UNROLL for (uint k = 0; k < 4u; ++k) {
+    const half2 pair = as_type<half2>((k < 2u ? codes.first : codes.second) >> k % 2u * 8u & ((1u << codes.bits) - 1u) * 0x10001u << codes.at);
+    found.levels[k / 2u * 4u + k % 2u] = float(pair.x), found.levels[k / 2u * 4u + k % 2u + 2u] = float(pair.y);
+  }
+  return found;
+}
+
+template <>
+INLINE Part block_part<k_q2_k>(const device uint8_t* block, uint step, uint within) {
+  const Codes codes = codes_at<k_q2_k>(block + step / 2u * 32u + (16u + within % 32u), step % 2u * 4u + within / 32u * 2u, 2u);
+  const Word factors = word_of(words_at(block)[step]);
+  const float scale = scale_at<k_f16>(block, 40u) * power(24u - codes.at) * code_in(factors, within / 16u * 8u, 4u);
+  return with_small_levels(scaled(scale, -scale_at<k_f16>(block, 41u) * code_in(factors, within / 16u * 8u + 4u, 4u)), codes);
+}
+
+// A code whose third bit is clear is 4 less than its first two.
+template <>
+INLINE Part block_part<k_q3_k>(const device uint8_t* block, uint step, uint within) {
+  const Codes low = codes_at<k_q3_k>(block + step / 2u * 32u + (32u + within % 32u), step % 2u * 4u + within / 32u * 2u, 2u);
+  const Codes high = codes_at<k_q3_k>(block + within % 32u, 2u * step + within / 32u, 1u);
+  const uint nibbles = four_at<k_q3_k>(block + step % 2u * 4u + 96u) >> step / 2u * 4u, tops = four_at<k_q3_k>(block + 104u) >> 2u * step;
+  const Word scales = word_of((nibbles & 0x0F0F0F0Fu) | (tops & 0x03030303u) << 4);
+  Part found = with_small_levels(scaled(scale_at<k_f16>(block, 54u) * power(24u - low.at) * code_in(scales, within / 16u * 8u, 6u, 32.0f)), low);
+  const Part clear = with_small_levels(found, Codes{~high.first, ~high.second, high.at, 1u});
+  UNROLL for (uint i = 0; i < kPart; ++i) found.levels[i] = metal::fma(clear.levels[i], -power(2u + low.at - high.at), found.levels[i]);
+  return found;
 }
 
 // Q4_K and Q5_K give each 32 weights a 6-bit multiple of the block's scale, and one of its bias. A step has two of each.

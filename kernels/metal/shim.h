@@ -7,6 +7,7 @@
 #define UNROLL
 #define INLINE inline
 #define device volatile
+#define constant const
 #define thread
 #pragma GCC poison double bfloat
 

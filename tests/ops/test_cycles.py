@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import mlx.core as mx
 import pytest
-from metal_cycles import CycleCounter, cycles_a_weight, cycles_in_a_prompt
+from metal_cycles import LOOK_UP, CycleCounter, cycles_a_weight, cycles_in_a_prompt
 from metal_shim import emulated_metal
 
 from firewing.base.files import settings
@@ -13,6 +13,7 @@ from firewing.ops.metal_matmul import PAIR_WORK
 from firewing.planning.estimate import KERNEL_FORMATS
 
 pytestmark = pytest.mark.skipif(not find_spec("ziglang"), reason="needs the ziglang package")
+TABLE = "static constant uint table[][2] = {{1, 2}, {3, 5}, {8, 13}, {21, 34}};"
 
 
 def cycles_of(value):
@@ -21,7 +22,7 @@ def cycles_of(value):
         f"const uint lane = thread_index_in_simdgroup, a = x[0], b = x[1]; out[0] = {value};",
     )
     with emulated_metal(counter):
-        metal.launch("probe", {"x": mx.full(8, 3, mx.uint32)}, {"out": [1]}, (1, 2), ["out"], body, UNUSED=0)
+        metal.launch("probe", {"x": mx.full(8, 3, mx.uint32)}, {"out": [1]}, (1, 2), ["out"], body, TABLE, UNUSED=0)
     return counter.cycles / 64
 
 
@@ -31,6 +32,10 @@ def cycles_of(value):
 )
 def test_the_counter_charges_each_instruction_its_price(value, more):
     assert cycles_of(value) - cycles_of("a ^ b") == more
+
+
+def test_the_counter_charges_each_word_that_is_looked_up():
+    assert cycles_of("table[a][0] ^ table[a][1]") - cycles_of("table[a][0] ^ a") == LOOK_UP
 
 
 def test_the_counter_charges_every_lane_for_the_busiest():

@@ -61,7 +61,8 @@ def test_the_sources_that_mlx_would_compile_pass_a_type_check(monkeypatch, tmp_p
     variants = metal_kernels(monkeypatch, tmp_path)
     shipped = {path.stem for path in (ROOT / "kernels/metal").glob("*.metal")}
     assert {it.kernel[0].split("_")[1] for it in variants} == shipped | {"fused"}
-    assert not (errors := type_errors(variants)), errors
+    for header in {it.kernel[-1] for it in variants}:  # they differ in their code books
+        assert not (errors := type_errors([it for it in variants if it.kernel[-1] == header])), errors
 
 
 @with_zig
@@ -102,7 +103,7 @@ def test_the_neon_kernels_meet_their_definitions(tmp_path, monkeypatch, instruct
     for name in INTEGER_FORMATS:
         for variant, bits in product(some_variants(name)[:6], (8, 16)):
             check_integer_matmuls(neon.linear, 4, name, variant, bits, random, 7, int(random.integers(1, 20)), 700)
-    for name in ("linears", "matrix_rows", "expert_mlp", "route", "quantize_kv", "select_keys", "gated_delta"):
+    for name in ("linear", "matrix_rows", "expert_mlp", "route", "quantize_kv", "select_keys", "gated_delta"):
         monkeypatch.setattr(doctor, name, getattr(neon, name))
     for listed, name in enumerate(("span_attention", "sparse_attention")):
         monkeypatch.setattr(doctor, name, partial(neon.attention, listed))

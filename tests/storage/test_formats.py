@@ -1,5 +1,7 @@
 """What every weight format must do, in every backend. Then what is particular to each encoder."""
 
+import re
+from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from firewing.loading.layout import format_name, laid_out
 from firewing.ops import metal, metal_matmul, weights
 from firewing.ops.backend import HAS_METAL, backends, extension, queue_limit, using
 from firewing.ops.blocks import BLOCK_TYPES
-from firewing.ops.cases import difference
+from firewing.ops.cases import difference, random_slot
 from firewing.ops.matmul import combine_rows, linear, linears, matrix_rows
 from firewing.ops.mixture import expert_mlp
 from firewing.ops.weights import (
@@ -143,11 +145,26 @@ def test_blocks_of_any_shape(kernels, name, seed, count, rows, cols):
 
 
 @every_format
-def test_the_mlx_backend_decodes_in_tiles(name, monkeypatch):
-    monkeypatch.setattr(weights, "TILE_WEIGHTS", 7 * 128)
+def test_the_mlx_backend_decodes_in_tiles(name):
     with using("mlx"), queue_limit(4 * 7 * 128):
         for seed in range(4):
             check_matmuls("mlx", name, FORMATS[name].variants[0], np.random.default_rng(seed), [3], 50, 128)
+
+
+@pytest.mark.parametrize("name", ["iq2_xxs", "iq3_xxs"])  # whose decoders hold the most
+def test_the_mlx_backend_decodes_within_the_four_queues_of_the_memory_plan(name):
+    matrix = matrix_from_parts(e := Encoding(name, 1024, 1024), *random_parts(e, np.random.default_rng(0)))
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    with using("mlx"), queue_limit(2**20):
+        mx.eval(linear(mx.ones((1, 1024)), matrix), combine_rows(mx.ones((1, 1024)), matrix))
+    assert mx.get_peak_memory() - before <= 4 * 2**20
+
+
+def in_fours(items):
+    """As many as one Metal kernel takes, since each is a compilation."""
+    return [items[i : i + 4] for i in range(0, len(items), 4)]
 
 
 @pytest.mark.parametrize("name", [*(name for name in NAMES if name not in IN_BLOCKS), "q6_k"])
@@ -162,23 +179,61 @@ def test_metal(name, monkeypatch):
         check_matmuls("metal", name, first, random, [2], 5, 13)
         for pairs in (1, 40):
             check_experts(name, first, random, 15, pairs, 128, 64)
-        for variant in others:
-            check_matmuls("metal", name, variant, random, [6], 37, 568)
+        for variants in in_fours(others):
+            made = [random_matrices(name, variant, random, (37, 640)) for variant in variants]
+            x = random.standard_normal((6, 640), np.float32)
+            for matmul, (_, (values,)) in zip(linears(mx.array(x), [it for (it,), _ in made]), made, strict=True):
+                assert_close(matmul, x @ values.T, np.abs(x) @ np.abs(values).T)
     assert name == "f32" or launched >= {"linear", "experts"}
 
 
-@pytest.mark.parametrize("names", [IN_BLOCKS[i : i + 4] for i in range(0, len(IN_BLOCKS), 4)], ids="+".join)
+@pytest.mark.parametrize("names", in_fours(IN_BLOCKS), ids="+".join)
 @pytest.mark.filterwarnings("error")
 def test_metal_decodes_every_block(names):
+    """Rows of the identity pick out each place in a block. The shim traps a bad index, and a misaligned load."""
     random = np.random.default_rng(2)
     x, made = (
         random.standard_normal((1, 768), np.float32),
         [random_matrices(name, (), random, (9, 768)) for name in names],
     )
+    matrices = [matrix for (matrix,), _ in made]
     with using("metal") if HAS_METAL else emulated_metal():
-        found = metal_matmul.linears(mx.array(x), [matrix for (matrix,), _ in made])
-    for matmul, (_, (values,)) in zip(found, made, strict=True):
-        assert_close(matmul, x @ values.T, np.abs(x) @ np.abs(values).T)
+        found = metal_matmul.linears(mx.array(x), matrices)
+        each = metal_matmul.launch_linears(mx.eye(768)[::3], matrices, 1)
+        for matmul, transposed, (_, (values,)) in zip(found, each, made, strict=True):
+            assert_close(matmul, x @ values.T, np.abs(x) @ np.abs(values).T)
+            assert np.array_equal(transposed.T, values[:, ::3])
+        for damage in (0, 255, None):
+            spoilt = metal_matmul.linears(mx.array(x), [with_ends_damaged(it, damage, random) for it in matrices])
+            assert all(mx.array_equal(a[:, 3:6], b[:, 3:6]) for a, b in zip(spoilt, found, strict=True))
+
+
+def with_ends_damaged(matrix, byte, random):
+    """Only the middle of each part is kept. The rest of the buffer is that byte, or else noise."""
+    data = np.array(matrix.buffer)
+    spoilt = random.integers(256, size=data.size, dtype=np.uint8) if byte is None else np.full_like(data, byte)
+    for at, size in zip(matrix.offsets, FORMATS[matrix.encoding.format].part_sizes(matrix.encoding), strict=True):
+        spoilt[at + size // 3 : at + size * 3 // 4] = data[at + size // 3 : at + size * 3 // 4]
+    return replace(matrix, buffer=mx.array(spoilt))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_metal_kernel_has_the_code_books_of_its_own_matrices_and_no_others(monkeypatch):
+    random, books, launch = np.random.default_rng(0), [], metal.Launch.__call__
+
+    def noting(it, given):
+        books.append(re.findall(r" BOOK\((\w+)", it.kernel[-1]))
+        return launch(it, given)
+
+    expert = Expert(*random_slot([Encoding(name, 256, 256) for name in ("iq2_xs", "iq1_m", "q2_k")], random))
+    given = mx.array(random.normal(size=(1, 256))), Bank([expert]), [0], [0]
+    with using("mlx"):
+        expected = expert_mlp(*given)
+    monkeypatch.setattr(metal.Launch, "__call__", noting)
+    with using("metal") if HAS_METAL else emulated_metal():
+        assert difference([(expert_mlp(*given), expected)]) < 1e-5
+        assert np.array_equal(all_rows(expert.up), expert.up.values())
+    assert books[:2] == [["iq1_m", "iq2_xs"], []] and books[-1] == ["iq1_m"]
 
 
 @every_backend_but_metal

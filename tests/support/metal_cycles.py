@@ -4,7 +4,8 @@ Clang optimizes the kernel as scalar code. Each basic block of the IR gets a pri
 runs here, on a real shape. A SIMD group pays for a block as often as its busiest lane runs it, in all 32 lanes. So
 addresses, set-up, idle lanes and the final sums are all in the count.
 
-This is not Apple's compiler, and a load costs only its issue: caches, registers and latency are not modelled.
+This is not Apple's compiler, and a load costs only its issue, unless it is from a code book: caches, registers and
+latency are not modelled.
 """
 
 import ctypes
@@ -27,6 +28,9 @@ from firewing.ops.weights import FORMAT_TABLE, Bank, Encoding, Expert, Matrix
 
 # Cycles of a lane, from philipturner/metal-benchmarks. Whatever is not listed takes 1.
 SLOW, VARIABLE_RIGHT_SHIFT, FRAGMENT_MATMUL, LIBRARY_CALL = 4, 8, 18, 40
+# Each lane looks up a word of its own, so that is priced as data: a core's first cache gives its 128 lanes 64 bytes a
+# cycle. Assumed: the book stays in that cache, scattered words are as fast as a line's, and nothing overlaps them.
+LOOK_UP = 8
 SLOW_STEPS = {"shl", "lshr", "ashr", "sext", "mul", "uitofp", "sitofp", "fptoui", "fptosi", "simd_shuffle_xor"}
 # These make no instruction. A float32 operation reads a half as it is: see agx_optimizer.c in Mesa.
 FREE = {"phi", "bitcast", "zext", "trunc", "fpext", "extractelement", "extractvalue", "fneg", "freeze"}
@@ -36,6 +40,7 @@ PRICES |= dict.fromkeys(("udiv", "urem", "fdiv", "exp"), LIBRARY_CALL)
 
 PRELUDE = """
 #define device
+#define constant const volatile  // which marks a look-up
 #define thread
 #define OPAQUE extern "C" __attribute__((weak, const, noinline))
 typedef unsigned char uint8_t; typedef unsigned short ushort; typedef unsigned uint, uint32_t; typedef int int32_t;
@@ -79,6 +84,8 @@ def price(line: str, code: str) -> int:
         shifted = operands.split()[-2].rstrip(",")
         if re.search(rf"{shifted} = lshr", code) and len(re.findall(rf"{shifted}\b", code)) == 2:
             return 0  # with its shift, one bit extract
+    if step == "load" and operands.startswith("volatile"):
+        return LOOK_UP
     if step == "getelementptr" and constant:
         return 0
     return PRICES.get(step, 1)
@@ -103,7 +110,7 @@ def instrumented(program: str) -> tuple[Any, np.ndarray]:
     counting = re.sub(r"memory\([^)]*\)", "", ir.replace(code, "\n\n".join(blocks)))
     with tempfile.TemporaryDirectory() as folder:
         clang(f"-x ir -c -o {folder}/kernel.o", counting)
-        subprocess.run(["c++", "-shared", f"{folder}/kernel.o", "-o", f"{folder}/kernel.so"], check=True)
+        subprocess.run(["cc", "-shared", f"{folder}/kernel.o", "-lm", "-o", f"{folder}/kernel.so"], check=True)
         return ctypes.CDLL(f"{folder}/kernel.so"), np.array(prices)
 
 

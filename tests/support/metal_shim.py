@@ -46,7 +46,9 @@ class Variant(NamedTuple):
 
 
 def variant_of(name: str, takes: Any, gives: Any, body: str, header: str, **launch: Any) -> Variant:
-    inputs = tuple((it.dtype, (min(it.size, LEAST_DEVICE_SIZE),)[: it.ndim]) for it in launch["inputs"])
+    inputs = tuple(
+        (it.dtype, (LEAST_DEVICE_SIZE if it.size >= LEAST_DEVICE_SIZE else 1,)[: it.ndim]) for it in launch["inputs"]
+    )
     kernel = name, tuple(takes), tuple(gives), body, header
     return Variant(kernel, inputs, tuple(launch["output_dtypes"]), tuple(launch["template"]))
 
@@ -81,8 +83,8 @@ extern "C" int run(void** buffers, const uint* grid) {{
 def _compiled(variant: Variant) -> Any:
     """The compiler is held to what Metal has: C++14, and no `double`. A misaligned load stops the process."""
     with tempfile.TemporaryDirectory() as folder:
-        command = shlex.split(f"{os.environ.get('CXX', 'c++')} {_FLAGS} {_WARNINGS} {_TRAPS}")
-        command += ["-", "-o", f"{folder}/kernel.so"]
+        command = shlex.split(f"{os.environ.get('CXX', 'cc')} {_FLAGS} {_WARNINGS} {_TRAPS}")
+        command += ["-", "-lm", "-o", f"{folder}/kernel.so"]  # `c++` would add its library, and a third to the time
         if (result := subprocess.run(command, input=_program(variant), text=True, capture_output=True)).returncode:
             raise RuntimeError(f"Unable to build the kernel:\n{result.stderr}")
         return ctypes.CDLL(command[-1]).run

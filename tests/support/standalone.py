@@ -43,9 +43,6 @@ class Standalone:
         subprocess.run([*self.launcher, self.folder / "run", name, *map(str, words)], check=True)
         return [np.fromfile(self.folder / f"{id(it)}.bin", it.dtype).reshape(it.shape) for it in outputs]
 
-    def linears(self, x, matrices):
-        return [self.linear(x, it) for it in matrices]
-
     def linear(self, x, matrix):
         return self.run(
             "linear", (x, len(x), matrix, matrix.activation_bits % 32 // 8), (len(x), matrix.encoding.rows)
