@@ -28,23 +28,29 @@ from ..models.families import ExpertStack, family_of
 from ..ops.weights import Encoding
 from ..storage.compressed import CompressedRecord
 from ..storage.formats.format import FLOAT_FORMATS, check_tensor
-from ..storage.formats.mxfp4 import every_second_row
+from ..storage.formats.microscaling import every_second_row
 from ..storage.formats.table import FORMATS, find_matrix
 from ..storage.reader import Extent, Reader
 from ..storage.records import CheckedExtent, Record, Stored, extent_of, row_range
 from ..storage.rows import CheckedRows, Shard
 
 # %% ../../nbs/loading/layout.ipynb #584f2652
+_METHODS, _MODES = ("affine", "fp8", "mxfp4"), ("affine", "mxfp4", "mxfp8", "nvfp4")
+_OPTIONS = ("global_scale", "quantize_input", "quantize_activations")
+
+
 def quantization(config: dict[str, Any]) -> dict[str, Any]:
     """The config's account of how weights are quantized, if it is of a kind that Firewing reads."""
     found = config.get("quantization") or config.get("quantization_config") or {}
-    overrides = [it for it in found.values() if isinstance(it, dict)] if isinstance(found, dict) else []
-    for entry in (found, *overrides):
-        named = isinstance(entry, dict) and (entry.get("quant_method") or entry.get("quant_algo") or entry.get("mode"))
-        if not isinstance(entry, dict) or (named or "affine") not in ("affine", "fp8", "mxfp4"):
+    if not isinstance(found, dict):
+        raise CheckpointError(f"config.json has the unsupported quantization {quoted(found)}.")
+    for entry in (found, *(it for it in found.values() if isinstance(it, dict))):
+        method = entry.get("quant_method") or entry.get("quant_algo")
+        option = next((key for key in _OPTIONS if entry.get(key) or config.get(key)), None)
+        if (named := option or method or entry.get("mode") or "affine") not in (_METHODS if method else _MODES):
             raise CheckpointError(
-                f"config.json has the unsupported quantization {quoted(named or entry)}. "
-                "Firewing reads MLX affine, block FP8 and MXFP4."
+                f"config.json has the unsupported quantization {quoted(named)}. Firewing reads block FP8, MXFP4, "
+                f"and what mlx_lm.convert writes in the modes {', '.join(_MODES)}."
             )
     return found
 

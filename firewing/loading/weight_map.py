@@ -36,7 +36,7 @@ from ..models.state import kv_cache_of
 from ..ops.backend import ROUNDING, cpu_kernels, current_backend
 from ..ops.matmul import matrix_rows
 from ..ops.rowwise import KV_TYPES
-from ..ops.weights import PLAIN_TYPES, Matrix
+from ..ops.weights import MICROSCALED, PLAIN_TYPES, Matrix
 from ..storage.cache import ExpertCache
 from ..storage.experts import StreamedExperts
 from ..storage.formats.affine import BIT_WIDTHS, GROUPS
@@ -73,7 +73,7 @@ def checked_precision(precision: Any, kv_bits: Any) -> tuple[str, int | None]:
 def precision_for(formats: Collection[str], mode: str, precision: str, kv_bits: int | None) -> Precision:
     """For a model whose matrices have these formats."""
     quantized = set(formats) - UNQUANTIZED if precision == "auto" else set()
-    activation_bits = (16 if mode == "exact" else 8) if quantized - {"fp8"} else 32
+    activation_bits = (16 if mode == "exact" else 8) if quantized - {"fp8", "mxfp8"} else 32
     return Precision(activation_bits, kv_bits or (16 if quantized else 32))
 
 # %% ../../nbs/loading/weight_map.ipynb #afb2a751
@@ -105,6 +105,8 @@ def check_config(config: dict[str, Any]) -> None:
     build_network(config)
     found = quantization(config)
     known: dict[str, Any] = {"bits": BIT_WIDTHS, "group_size": GROUPS, "weight_block_size": [[n, n] for n in BLOCKS]}
+    if mode := MICROSCALED.get(str(found.get("mode"))):
+        known |= {"bits": [mode.bits], "group_size": [mode.group]}
     for key in ("weight_block_size",) if found.get("quant_method") == "fp8" else ("bits", "group_size"):
         if key in found and found[key] not in known[key]:
             raise CheckpointError(

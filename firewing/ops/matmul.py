@@ -13,7 +13,7 @@ from .backend import chunk_length, cpu_kernels, enqueue, in_chunks, on_metal
 from .fusing import graph_break
 from .metal import FEW_ROWS
 from .metal_matmul import MLX_READS, dequantizes, launch_rows
-from .weights import FORMAT_TABLE, MXFP4_STEPS, Matrix, affine_parts, mxfp4_parts
+from .weights import FORMAT_TABLE, MICROSCALED, Matrix, affine_parts, microscaled_parts
 
 # %% ../../nbs/ops/matmul.ipynb #2f0c1854
 def dequantize_tile(weight: Matrix, tile: slice) -> mx.array:
@@ -38,7 +38,7 @@ def _as_stored(x: mx.array, weight: Matrix) -> mx.array:
         codes, *scaling = affine_parts(weight)
         scales, biases = (part.astype(mx.float32) for part in scaling)
         return mx.quantized_matmul(x, codes, scales, biases, group_size=e.group, bits=e.bits)
-    return mx.quantized_matmul(x, *mxfp4_parts(weight), mode="mxfp4")
+    return mx.quantized_matmul(x, *microscaled_parts(weight), mode=MICROSCALED[e.format].mode)
 
 
 @graph_break
@@ -48,7 +48,7 @@ def linear(x: mx.array, weight: Matrix) -> mx.array:
         return kernels.linear(x, weight.native)
     if on_metal() and (found := metal_matmul.linears(x, [weight])):
         return found[0]
-    if (e := weight.encoding).format not in ("f32", "affine", *MXFP4_STEPS):
+    if (e := weight.encoding).format not in ("f32", "affine", *MICROSCALED):
         tiles = e.tiles(e.cols * chunk_length(size := _row_bytes(weight), 2 * x.size + DEQUANTIZING * e.cols))
         results = (mx.matmul(x, dequantize_tile(weight, tile).T) for tile in tiles)
         return mx.concatenate([enqueue(result, size * result.shape[-1]) for result in results], axis=-1)

@@ -20,7 +20,7 @@ from .backend import chunks, enqueue, on_metal
 from .blocks import code_book
 from .cases import experts_case, linear_case, rows_case
 from .metal import FEW_ROWS, LANES, Launch, launch, prepare, source, trusted, words
-from .weights import FORMAT_TABLE, MXFP4_STEPS, PLAIN_TYPES, Bank, Encoding, Expert, Matrix, rotated
+from .weights import FORMAT_TABLE, MICROSCALED, PLAIN_TYPES, Bank, Encoding, Expert, Matrix, rotated
 
 # %% ../../nbs/ops/metal_matmul.ipynb #e8519e9e
 TEAM_ROWS, ENOUGH_GROUPS = 4, 128
@@ -63,7 +63,7 @@ def team_size(rows: int, steps: int) -> int:
 # %% ../../nbs/ops/metal_matmul.ipynb #b3e68030
 @lru_cache(maxsize=4096)
 def _placed(e: Encoding, offsets: tuple[int, ...], together: int = 1) -> Placed | None:
-    in_words, kind = offsets[:1] if e.format in MXFP4_STEPS else offsets, Kind(e.format, e.bits, e.scale_format)
+    in_words, kind = offsets[:1] if e.format in MICROSCALED else offsets, Kind(e.format, e.bits, e.scale_format)
     if e.format not in FORMAT_TABLE or e.cols % kind.step() or any(offset % 4 for offset in in_words):
         return None
     if e.group and (e.group < min(32, kind.step()) or e.group & e.group - 1):
@@ -119,7 +119,7 @@ def linears(x: mx.array, weights: Sequence[Matrix]) -> list[mx.array] | None:
     return launch_linears(x, weights, tile) if suits and trusted(linear_case, launch_linears, kinds, tile) else None
 
 # %% ../../nbs/ops/metal_matmul.ipynb #5e2d3bd3
-MLX_READS = {*PLAIN_TYPES, *MXFP4_STEPS, "affine"}
+MLX_READS = {*PLAIN_TYPES, *MICROSCALED, "affine"}
 
 
 def launch_rows(weight: Matrix, ids: mx.array) -> mx.array:

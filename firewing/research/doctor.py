@@ -176,8 +176,8 @@ def mlx_product(matrix: Matrix) -> Callable[[], mx.array]:
     if e.format in weights.PLAIN_TYPES:
         mx.eval(x, values := matrix.values().T)
         return partial(mx.matmul, x, values)
-    mx.eval(x, parts := (weights.affine_parts if e.bits else weights.mxfp4_parts)(matrix))
-    return partial(mx.quantized_matmul, x, *parts, bits=e.bits or 4, mode=e.format)  # type: ignore[misc]
+    mx.eval(x, parts := (weights.affine_parts if e.bits else weights.microscaled_parts)(matrix))
+    return partial(mx.quantized_matmul, x, *parts, bits=e.bits or None, mode=e.format)  # type: ignore[misc]
 
 
 def time_format(name: str) -> dict[str, Range]:
@@ -192,7 +192,7 @@ def time_format(name: str) -> dict[str, Range]:
 
     found = {"one row": multiplying(1, dense), "two rows": multiplying(2, dense)}
     found["dense prompt"] = multiplying(rows, dense[:1]) / rows
-    if e.format in (*weights.PLAIN_TYPES, "affine", "mxfp4"):
+    if e.format in (*weights.PLAIN_TYPES, "affine", "mxfp4", "mxfp8", "nvfp4"):
         products = [mlx_product(matrix) for matrix in dense[: None if backend.HAS_METAL else 1]]
         found["MLX's one row"] = timed(lambda: [product() for product in products]) / len(products) / it.weights
     seconds = timed(through(experts_in_slots(name, wave), EXPERT_ROWS))

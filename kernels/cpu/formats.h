@@ -12,6 +12,9 @@ INLINE Vec from_e4m3(Bits byte) {
   return Vec(sign | (size < 8 ? Bits(to_float(size) * 0x1p-9f) : size == 0x7F ? not_a_number : normal));
 }
 
+// 2^(byte - 127).
+INLINE Vec from_e8m0(Bits byte) { return Vec(larger(Ints(byte << 23), Ints{} + (1 << 22))); }
+
 // kLanes plain values in their stored order.
 INLINE Vec load_plain(const uint8_t* data, Format format, Index at) {
   if (format == Format::f32) return load(data + 4 * at);
@@ -23,7 +26,7 @@ inline Index row_bytes(const Matrix& w) {
   switch (w.format) {
     case Format::f32: return 4 * w.cols;  // the float formats are spelled out, which spares each tile a division
     case Format::bf16: case Format::f16: return 2 * w.cols;
-    case Format::fp8: return w.cols;
+    case Format::fp8: case Format::mxfp8: return w.cols;
     case Format::lossless: return w.cols / kLosslessBlock * kLosslessBlockBytes;
     case Format::affine: return w.cols * w.bits / 8;
     case Format::trellis: return trellis::row_bytes(w.cols, w.bits);
@@ -80,7 +83,7 @@ struct SplitRows {
   INLINE Vec at(Index row, Index step, bool odd) const { return load(data + row * stride + step * kStep + odd * kLanes); }
 };
 
-// E4M3 values times the scale of their square block.
+// E4M3 values times the scale of their square block, or in MXFP8 of their group.
 struct Fp8Rows : StoredRows {
   const float* scales;
   Index groups;
@@ -91,7 +94,8 @@ struct Fp8Rows : StoredRows {
     float* upcast = scratch(Scratch::scales, count * groups + kLanes);
     for (Index row = 0; row < count; ++row)
       for (Index i = 0; i < groups; i += kLanes)
-        store(upcast + row * groups + i, load_plain(w.scales, w.scale_format, (first + row) / w.group * groups + i));
+        store(upcast + row * groups + i, w.format == Format::mxfp8 ? from_e8m0(widen8(w.scales + (first + row) * groups + i))
+                                                                   : load_plain(w.scales, w.scale_format, (first + row) / w.group * groups + i));
     scales = upcast;
   }
 

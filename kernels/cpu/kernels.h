@@ -55,12 +55,15 @@ constexpr Index kv_row_bytes(Index width, int bits) { return kv_code_bytes(width
 // A code book, packed as nbs/ops/blocks.ipynb says: its levels, and then at most 2,048 entries of 16 bits.
 constexpr Index kLevelBytes = 64, kCodeBookBytes = kLevelBytes + 2 * 2048;
 
+// The weights that share a scale, in a microscaling format.
+constexpr Index micro_group(Format format) { return format == Format::nvfp4 ? 16 : 32; }
+
 // A weight matrix [rows, cols], in the format it has on disk.
 struct Matrix {
   Format format;
   Index rows, cols;
   const uint8_t* data;
-  const uint8_t* scales = nullptr;  // affine: [rows, cols / group]; fp8: one for each group x group block; mxfp4: one for each block
+  const uint8_t* scales = nullptr;  // affine: [rows, cols / group]; fp8: one for each group x group block; microscaled: a byte each
   const uint8_t* biases = nullptr;  // affine
   Format scale_format = Format::bf16;
   int bits = 0, group = 0;  // trellis: the bits are those of eight weights

@@ -51,8 +51,8 @@ INLINE void prefetch_factors(const Rows& rows, Index col) {
   const Matrix& w = rows.w;
   if (!w.scales) return;
   const Index weights = (rows.first + kPanelRows) * w.cols + col * kLanes;
-  const Index at = w.biases ? weights * (w.scale_format == Format::f32 ? 4 : 2) >> std::countr_zero(unsigned(w.group)) : weights / kGroup;
-  UNROLL for (Index line = 0; line < 8 * kLanes; line += 64) prefetch(w.scales + at + line), prefetch((w.biases ? w.biases : w.scales) + at + line);
+  const Index at = w.biases ? weights * (w.scale_format == Format::f32 ? 4 : 2) >> std::countr_zero(unsigned(w.group)) : weights / micro_group(w.format);
+  UNROLL for (Index line = 0; line < 8 * kLanes; line += 64) prefetch(w.scales + at + line), prefetch((w.biases ? w.biases : w.scales + 8 * kLanes) + at + line);
 }
 
 // The next tile starts at `ahead`. It is asked for two rows to a stream, since memory serves several streams faster than one.
@@ -148,6 +148,7 @@ inline const FormatKernels& kernels_of(const Matrix& w) {
                                                   &kKernelsOf<Affine<6>>, nullptr, &kKernelsOf<Affine<8>>};
   switch (w.format) {
     case affine: return *kAffine[w.bits - 2];
+    case nvfp4: return kKernelsOf<Nvfp4>;
     case trellis: return kKernelsOf<Trellis>;
 #define FORMAT(...)
 #define GGUF(name, type, ...) case name: return kKernelsOf<Blocks<name, type>>;

@@ -58,7 +58,7 @@ constexpr Levels kUneven{{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 3
 constexpr Levels kTwiceE2m1{{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, 16};
 
 // 2^(exponent - 128), which also halves the levels above.
-INLINE Vec half_power(Bits exponent) { return Vec(larger(Ints(exponent << 23), Ints{} + (1 << 22))) * 0.5f; }
+INLINE Vec half_power(Bits exponent) { return from_e8m0(exponent) * 0.5f; }
 
 // GGUF's types are rows of blocks. Each is a struct with ggml's name, which says only how to unpack one block.
 template <Format kFormat, class Type>
@@ -223,6 +223,19 @@ struct SplitMxfp4 {
     ROLLED for (int group = 0; group < groups; ++group) {
       const auto q = codes.words<4>(16 * group);
       use({half_power(byte_of(group < 4 ? exponents[0] : exponents[1], group % 4))}, LAMBDA(int j) { return kTwiceE2m1(spread<4>(q, j)); });
+    }
+  }
+};
+
+struct Nvfp4 {
+  static constexpr Coding kCoding{.top = 31, .zero = kTwiceE2m1.zero, .halved = true, .paired = true};
+  static INLINE void unpack(const Rows& rows, Index col, Index groups, const auto& use) {
+    const Across codes = rows.of(rows.w.data, rows.w.cols / 2, col / 2);
+    const auto scales = rows.of(rows.w.scales, rows.w.cols / 16, col / 16).words<4>(0);
+    ROLLED for (int group = 0; group < groups; ++group) {
+      const auto q = codes.words<4>(16 * group);
+      const Bits two = scales[group / 2] >> group % 2 * 16;
+      use({from_e4m3(two) * 0.5f, from_e4m3(two >> 8) * 0.5f}, LAMBDA(int j) { return kTwiceE2m1(spread<4>(q, j)); });
     }
   }
 };

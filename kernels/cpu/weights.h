@@ -42,10 +42,11 @@ Matrix placed(Matrix m, const uint8_t* memory, Index size, std::span<const Offse
     std::memcpy(&exceptions, part(0, kLosslessHeaderBytes) + 16, 4);
     m.exceptions = exceptions;
     m.data = part(0, kLosslessHeaderBytes + rows * cols / kLosslessBlock * kLosslessBlockBytes + 5 * m.exceptions);
-  } else if (m.format == Format::mxfp4 || m.format == Format::mxfp4_interleaved) {
-    const Index blocks = (m.format == Format::mxfp4 ? rows : 2 * rows - 1) * (cols / block.weights);
-    m.data = part(0, blocks * block.bytes);
-    m.scales = part(1, blocks);
+  } else if (m.format == Format::mxfp4 || m.format == Format::mxfp4_interleaved || m.format == Format::mxfp8 || m.format == Format::nvfp4) {
+    const Index weights = (m.format == Format::mxfp4_interleaved ? 2 * rows - 1 : rows) * cols;
+    m.group = micro_group(m.format);
+    m.data = part(0, weights / block.weights * block.bytes);
+    m.scales = part(1, weights / m.group);
   } else {
     m.data = part(0, rows * (cols / block.weights) * block.bytes);
   }

@@ -364,17 +364,19 @@ INLINE Part part_at(Weights w, uint row, uint col, uint within, thread Cursor& c
     UNROLL for (uint i = 0; i < kBits; ++i) words[i] = word_of((words_at(w.data) + (row * (w.cols / 32u * kBits) + col / 32u * kBits))[i]);
     found = scaled(scale_at<kScales>(w.scales, group), scale_at<kScales>(w.biases, group));
     UNROLL for (uint i = 0; i < kPart; ++i) found.levels[i] = code_at(words, (within + i) * kBits, kBits);
-  } else if (has_format<KIND>(k_mxfp4) || has_format<KIND>(k_mxfp4_interleaved)) {
-    const uint block = row * (w.cols / (has_format<KIND>(k_mxfp4) ? 32u : 16u)) + col / 32u;
-    found = e2m1_scaled(w.scales[block]);
+  } else if (has_format<KIND>(k_mxfp4) || has_format<KIND>(k_mxfp4_interleaved) || has_format<KIND>(k_nvfp4)) {
+    const uint block = row * (w.cols / (has_format<KIND>(k_mxfp4_interleaved) ? 16u : 32u)) + col / 32u;
+    if (has_format<KIND>(k_nvfp4)) found = scaled(256.0f * 16384.0f * e4m3_level(halves_of<8, 14>(uint((w.scales + block * 2u)[within / 16u]) << 7).x));
+    else found = e2m1_scaled(w.scales[block]);
     const uint word = (words_at(w.data) + block * 4u)[within / kPart];
     UNROLL for (uint i = 0; i < 4u; ++i) {
       const half2 pair = halves_of<4, 12>(i < 3u ? word << (9u - 4u * i) : word >> 3);
       found.levels[i] = float(pair.x), found.levels[i + 4u] = float(pair.y);
     }
-  } else if (has_format<KIND>(k_fp8)) {
+  } else if (has_format<KIND>(k_fp8) || has_format<KIND>(k_mxfp8)) {
     const uint across = ((w.cols - 1u) >> w.group_shift) + 1u;
-    found = scaled(256.0f * scale_at<kScales>(w.scales, (row >> w.group_shift) * across + (col >> w.group_shift)));
+    if (has_format<KIND>(k_mxfp8)) found = scaled(256.0f * as_type<float>(uint(w.scales[row * (w.cols / 32u) + col / 32u]) << 23));
+    else found = scaled(256.0f * scale_at<kScales>(w.scales, (row >> w.group_shift) * across + (col >> w.group_shift)));
     UNROLL for (uint i = 0; i < 4u; ++i) {
       const uint word = words_at(w.data + (row * w.cols + col))[i / 2u];
       const half2 pair = halves_of<8, 14>(i % 2u == 0u ? word << 7 : word >> 1);

@@ -16,6 +16,8 @@
   FORMAT(trellis, integers, 64, 0)             \
   FORMAT(mxfp4, integers, 32, 16)              \
   FORMAT(mxfp4_interleaved, integers, 32, 16)  \
+  FORMAT(mxfp8, floats, 32, 32)                \
+  FORMAT(nvfp4, integers, 32, 16)              \
   GGUF(mxfp4_gguf, MXFP4, 32, 17)              \
   GGUF(q8_0, Q8_0, 32, 34)                     \
   GGUF(q4_0, Q4_0, 32, 18)                     \

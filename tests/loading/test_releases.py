@@ -30,9 +30,13 @@ def release(name="qwen-small"):
     return {key: it for file in (FIXTURES / name).glob("*.safetensors") for key, it in mx.load(str(file)).items()}
 
 
+def dtype_of(key, values):
+    return DTYPES.get(values.dtype, "U8" if key.endswith(".scales") else "F8_E4M3")
+
+
 def save(folder, tensors, name="qwen-small", **config):
     folder.mkdir()
-    header = header_bytes({key: (DTYPES.get(it.dtype, "F8_E4M3"), it.shape) for key, it in tensors.items()})
+    header = header_bytes({key: (dtype_of(key, it), it.shape) for key, it in tensors.items()})
     data = (np.array(mx.contiguous(it).reshape(-1).view(mx.uint8)).tobytes() for it in tensors.values())
     (folder / "model.safetensors").write_bytes(header + b"".join(data))
     (folder / "config.json").write_text(json.dumps(read_catalog(FIXTURES / name).config | config))
@@ -48,8 +52,10 @@ def is_gain(name):
     return "norm" in name and "linear_attn" not in name and "visual" not in name
 
 
-def as_mlx(tmp_path, prefix="language_model.model.", shift=0.0, shards="shard_", per_head=False, name="qwen-small"):
-    """A conversion with every bit width and group mixed, and a release that holds the same values in float32."""
+def as_mlx(
+    tmp_path, prefix="language_model.model.", shift=0.0, shards="shard_", per_head=False, name="qwen-small", modes=()
+):
+    """A conversion that mixes these modes, or every affine width and group, and a release of its values in float32."""
     theirs, dequantized, turn = {}, {}, iter(range(10**6))
 
     def put(key, values):
@@ -58,6 +64,10 @@ def as_mlx(tmp_path, prefix="language_model.model.", shift=0.0, shards="shard_",
             theirs[key] = values
             return values
         number = next(turn)
+        if modes:
+            mode = modes[number % len(modes)]
+            theirs[key], theirs[key[:-6] + "scales"] = parts = mx.quantize(values, mode=mode)
+            return mx.dequantize(*parts, mode=mode, dtype=mx.float32)
         bits, group = (4, 8, 6, 3, 5, 2)[number % 6], 64 if number % 4 and values.shape[-1] % 64 == 0 else 32
         codes, scales, biases = mx.quantize(values.astype(mx.float16 if number % 5 else mx.bfloat16), group, bits)
         theirs.update({key: codes, key[:-6] + "scales": scales, key[:-6] + "biases": biases})
@@ -110,8 +120,10 @@ def assert_stands_for(theirs, dequantized, **options):
         {"shift": 1, "shards": "shards."},
         {"shift": 1, "prefix": "model.", "per_head": True},
         {"prefix": "model.", "name": "granite-small"},
+        {"modes": ["nvfp4", "mxfp8", "mxfp4"]},
+        {"shift": 1, "prefix": "model.", "per_head": True, "modes": ["mxfp8", "nvfp4"]},
     ],
-    ids=["raw", "shifted", "per-head", "granite"],
+    ids=["raw", "shifted", "per-head", "granite", "modes", "modes per-head"],
 )
 def test_an_mlx_conversion_loads_in_place_and_can_be_packed(tmp_path, dialect):
     theirs, dequantized = as_mlx(tmp_path, **dialect)
@@ -191,13 +203,38 @@ def test_other_kinds_of_quantization_and_wrong_shapes_are_refused(tmp_path):
     theirs, _ = as_mlx(tmp_path)
     tensors = mx.load(str(theirs / "model.safetensors"))
     scales, biases = (f"language_model.lm_head.{part}" for part in ("scales", "biases"))
-    with pytest.raises(CheckpointError, match="fit no MLX affine format"):
+    with pytest.raises(CheckpointError, match="fit none of MLX's formats"):
         firewing.load(save(tmp_path / "cut", tensors | {scales: tensors[scales][1:]}))
     with pytest.raises(CheckpointError, match="lacks the tensor lm_head.biases"):
         firewing.load(save(tmp_path / "bare", {key: it for key, it in tensors.items() if key != biases}))
-    edit_json(theirs / "config.json", lambda config: config["quantization"].update(mode="nvfp4"))
-    with pytest.raises(CheckpointError, match="unsupported quantization 'nvfp4'"):
+    edit_json(theirs / "config.json", lambda config: config["quantization"].update(mode="mxfp6"))
+    with pytest.raises(CheckpointError, match="unsupported quantization 'mxfp6'"):
         firewing.load(theirs)
+
+
+def test_microscaled_tensors_that_cannot_be_read_are_refused(tmp_path):
+    tensors, stem = release("mlx/qwen35-small-nvfp4"), "language_model.model.layers.0.mlp.switch_mlp.up_proj"
+    scales = tensors[f"{stem}.scales"]
+    changes = {
+        "global_scale": {f"{stem}.global_scale": mx.ones(5)},
+        "up_proj.biases": {f"{stem}.biases": mx.ones(scales.shape)},
+        "has dtype U8": {f"{stem}.scales": scales[..., :1]},
+        "fit none of MLX's formats": {f"{stem}.scales": scales[..., :3]},
+        "but config.json implies": {f"{stem}.scales": scales[1:]},
+    }
+    for number, (cause, change) in enumerate(changes.items()):
+        with pytest.raises(CheckpointError, match=cause):
+            firewing.load(save(tmp_path / str(number), tensors | change, "mlx/qwen35-small-nvfp4"))
+
+
+def test_a_pack_rounds_mxfp8_and_keeps_nvfp4(tmp_path):
+    theirs, _ = as_mlx(tmp_path, name="granite-small", prefix="model.", modes=["nvfp4", "mxfp8"])
+    pack(theirs, packed := tmp_path / "pack", "q6")
+    weight_map = WeightMap(read_catalog(packed))
+    experts = [weight_map.places[path](0) for path in weight_map.expert_paths]
+    assert {matrix.encoding.format for expert in experts for matrix in expert.stored} == {"nvfp4", "affine"}
+    logits = run(theirs)[0]
+    assert 0 < np.median(np.abs(run(packed)[0] - logits)) < 0.2 * logits.std()
 
 
 @pytest.mark.parametrize("format", [None, "q4"])

@@ -57,10 +57,10 @@ def test_odd_shapes_agree_with_transformers_in_prefill_and_decode_past_the_slidi
     assert np.abs(logits_of(tmp_path, ids, 270) - reference_logits(reference_model(tmp_path), ids)).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("name", FAMILY_MODELS)
+@pytest.mark.parametrize("name", sorted(folder.name for folder in (FIXTURES / "mlx").iterdir()))
 def test_a_conversion_gives_the_logits_of_mlx_lm_and_of_transformers(name, tmp_path, copy_of):
     golden = np.load((folder := copy_of(f"mlx/{name}")) / "golden.npz")
-    if name == "gpt-oss-small":  # mlx-lm rounds YaRN's range whatever the config says
+    if name.startswith("gpt-oss"):  # mlx-lm rounds YaRN's range whatever the config says
         edit_json(folder / "config.json", lambda config: config["rope_scaling"].update(truncate=True))
     ids = golden["ids"].tolist()
     ours = logits_of(folder, ids, 30)

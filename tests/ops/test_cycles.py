@@ -53,7 +53,7 @@ def test_the_estimates_have_the_counts_of_todays_kernels(format):
     assert counted[1] <= 1.02 * PAIR_WORK
 
 
-@pytest.mark.parametrize("format", ["affine4", "mxfp4", "mxfp4_gguf", "q4_k"])
+@pytest.mark.parametrize("format", ["affine4", "mxfp4", "mxfp4_gguf", "nvfp4", "q4_k"])
 def test_four_bit_weights_take_at_most_eight_cycles(format):
     assert max(cycles_a_weight(format), one_row := cycles_a_weight(format, dense=True)) <= 8
     second_row = float(settings()["estimate"]["second_row_cycles"])

@@ -40,7 +40,7 @@ from firewing.storage.formats.table import FORMATS
 from firewing.storage.rows import matrix_of_rows
 
 NAMES = [name for name in FORMATS if name != "bytes"]
-IN_BLOCKS = [*weights.MXFP4_STEPS, *BLOCK_TYPES]  # these share all but their decoders, and so share the costly tests
+IN_BLOCKS = [*weights.MICROSCALED, *BLOCK_TYPES]  # these share all but their decoders, and so share the costly tests
 every_format = pytest.mark.parametrize("name", NAMES)
 other_formats = pytest.mark.parametrize("name", [name for name in NAMES if name not in IN_BLOCKS])
 every_backend_but_metal = pytest.mark.parametrize("kernels", [name for name in DISTINCT_BACKENDS if name != "metal"])
@@ -260,6 +260,26 @@ def test_a_block_is_what_the_gguf_package_decodes(format):
     with using(backends()[0]):
         assert np.array_equal(format.decode(e, blocks), theirs)
         assert np.array_equal(all_rows(matrix_from_parts(e, blocks)), theirs)
+
+
+@pytest.mark.parametrize("kernels", dict.fromkeys([*DISTINCT_BACKENDS, "metal"]))
+@pytest.mark.parametrize("mode", ["nvfp4", "mxfp8"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_every_scale_of_a_mode_meets_every_code_and_a_damaged_one_spoils_only_its_row(kernels, mode):
+    """Scales so far out that float32 overflows or is subnormal are left to each backend."""
+    format, e, every = FORMATS[mode], Encoding(mode, 256, 256), np.arange(256, dtype=np.uint8)
+    codes = np.resize(every, (256, 32 * format.bits))
+    codes[1:][codes[1:] % 128 == 127] = 0
+    scales = every.repeat(256 // format.group).reshape(256, -1)
+    values, matrix = format.decode(e, codes, scales), matrix_from_parts(e, codes, scales)
+    theirs = mx.dequantize(mx.array(codes).view(mx.uint32), mx.array(scales), mode=mode, dtype=mx.float32)
+    assert np.array_equal(values, theirs, equal_nan=True)
+    x, damaged = np.random.default_rng(0).standard_normal((1, 256), np.float32), np.isnan(values).any(axis=1)
+    sound = ~damaged if mode == "nvfp4" else slice(30, 230)
+    with emulated_metal() if kernels == "metal" and not HAS_METAL else using(kernels):
+        found = np.array(linear(mx.array(x), matrix))
+    assert damaged.sum() == 2 and not np.isfinite(found[:, damaged]).any()
+    assert_close(found[:, sound], x @ values[sound].T.astype(float), np.abs(x) @ np.abs(values[sound].T))
 
 
 def is_writable(format):

@@ -7,9 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from firewing.ops.backend import backends, using
-from firewing.ops.blocks import BLOCK_TYPES
 from firewing.ops.weights import (
-    MXFP4_STEPS,
+    FORMAT_TABLE,
     SLACK_BYTES,
     Encoding,
     Matrix,
@@ -20,7 +19,7 @@ from firewing.storage.formats.format import float_bytes, part_bytes
 from firewing.storage.formats.lossless import write_lossless
 from firewing.storage.formats.table import FORMATS
 
-INTEGER_FORMATS = ["affine", "trellis", *MXFP4_STEPS, *BLOCK_TYPES]
+INTEGER_FORMATS = [name for name, info in FORMAT_TABLE.items() if info.integers]
 
 
 def some_variants(name):

@@ -95,14 +95,14 @@ class Affine(WeightFormat):
         codes, stem, (*outer, cols) = tensors.tensor(path), path.removesuffix(".weight"), shape
         if codes.dtype != "U32" or not (scales := tensors.find(f"{stem}.scales")):
             return None
-        biases = tensors.tensor(f"{stem}.biases")
         bits = next((bits for bits in BIT_WIDTHS if codes.shape == (*outer, cols * bits / 32)), None)
         group = next((group for group in GROUPS if scales.shape == (*outer, cols / group)), None)
         if bits is None or group is None:
             raise CheckpointError(
                 f"{codes.file}: {codes.name} has shape {list(codes.shape)} and scales {list(scales.shape)}, which fit "
-                f"no MLX affine format of the shape {list(shape)} that config.json implies."
+                f"none of MLX's formats for the shape {list(shape)} that config.json implies."
             )
-        check_tensor(biases, check_tensor(scales, scales.shape).shape, [scales.dtype])
+        check_tensor(scales, scales.shape)
+        biases = check_tensor(tensors.tensor(f"{stem}.biases"), scales.shape, [scales.dtype])
         encoding = Encoding(self.name, math.prod(outer), cols, bits, group, FLOAT_FORMATS[scales.dtype])
         return Stored(encoding, tuple(map(extent_of, (codes, scales, biases))))

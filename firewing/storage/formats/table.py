@@ -7,11 +7,12 @@ __all__ = ['FORMATS', 'find_matrix']
 from collections.abc import Sequence
 
 from ...base.errors import CheckpointError
+from ...ops.weights import MICROSCALED
 from .affine import Affine
 from .format import FLOAT_FORMATS, GGUF_FORMATS, Bytes, Plain, Tensors, WeightFormat
 from .fp8 import BlockFp8
 from .lossless import Lossless
-from .mxfp4 import InterleavedMxfp4, Mxfp4
+from .microscaling import Microscaled
 from .trellis import Trellis
 from ..records import Stored
 
@@ -21,8 +22,7 @@ FORMATS: dict[str, WeightFormat] = {
     for format in (
         *map(Plain, FLOAT_FORMATS.values()),
         Lossless(),
-        Mxfp4(),
-        InterleavedMxfp4(),
+        *map(Microscaled, MICROSCALED),
         Affine(),
         Trellis(),
         BlockFp8(),
