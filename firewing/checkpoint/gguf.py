@@ -254,5 +254,5 @@ def check_readable(file: Path, metadata: Mapping[str, Any], tensors: Iterable[Te
     if others := sorted({it.dtype for it in tensors} - set(READ_TYPES)):
         raise CheckpointError(
             f"{file} has weights of type {', '.join(others)}, which Firewing does not read. It reads "
-            f"{', '.join(READ_TYPES[:-1])} and {READ_TYPES[-1]}, and so the usual IQ4_XS, Q4_K_M and larger releases."
+            f"{', '.join(READ_TYPES[:-1])} and {READ_TYPES[-1]}. Use another release of the model."
         )

@@ -37,7 +37,7 @@ FORMAT_TABLE = {
 
 # %% ../../nbs/ops/weights.ipynb #05c6d3d9
 PLAIN_TYPES = {"bf16": mx.bfloat16, "f16": mx.float16, "f32": mx.float32}
-SLACK_BYTES = 64  # the kernels load whole vectors, so a buffer reaches this far past its last matrix
+SLACK_BYTES = 128  # the kernels load vectors in pairs, so a buffer reaches this far past its last matrix
 Rows = slice | mx.array
 
 

@@ -41,7 +41,7 @@ constexpr bool is_quantized(Format format) { return info_of(format).values == Fo
 static_assert(info_of(Format::trellis).weights == trellis::kBlock);
 
 // Vector loads may run this far past a matrix, so its buffer must too.
-constexpr Index kSlackBytes = 64;
+constexpr Index kSlackBytes = 128;
 
 // The lossless format, described in nbs/storage/formats/lossless.ipynb.
 constexpr Index kLosslessHeaderBytes = 64, kLosslessBlock = info_of(Format::lossless).weights,

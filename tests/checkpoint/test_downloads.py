@@ -494,7 +494,7 @@ def releases(hub):
     mixed, hub.lists_sizes = (GGUF / "granite.gguf").read_bytes(), True
     hub.files = {"config.json": hub.files["config.json"], "mmproj-F16.gguf": b"GGUF", "mtp-m-Q8_0.gguf": b"GGUF"}
     hub.files |= {"m-UD-Q4_K_M.gguf": mixed, "m-BF16.gguf": (GGUF / "granite-bf16.gguf").read_bytes() + bytes(10**5)}
-    hub.files |= {f"m-{label}.gguf": with_type(mixed, "blk.0.ffn_gate_exps.weight", 16) for label in ("Q2_K", "IQ4_NL")}
+    hub.files |= {f"m-{label}.gguf": with_type(mixed, "blk.0.ffn_gate_exps.weight", 35) for label in ("Q2_K", "IQ4_NL")}
     hub.files |= {f"Q5_0/{part.name.replace('qwen3', 'm-Q5_0')}": part.read_bytes() for part in GGUF.glob("qwen3-*")}
     return hub
 
@@ -531,7 +531,7 @@ def test_a_release_that_cannot_run_is_refused_by_its_header(releases):
     hub = releases
     for verb in ("pull", "plan"):
         text = hub.run(verb, f"{MODEL}:Q2_K")
-        assert "type IQ2_XXS" in text
+        assert "type TQ2_0" in text
         assert max(hub.sent.values()) <= 2**17 and not hub.cache.exists()
     hub.files["m-Q6_K.gguf"] = hub.files["m-BF16.gguf"].replace(b"refact", b"falcon")
     assert "pre-tokenizer 'falcon'" in hub.run("pull", f"{MODEL}:Q6_K") and not hub.cache.exists()

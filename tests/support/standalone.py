@@ -16,14 +16,7 @@ class Standalone:
 
     def __init__(self, folder, compiler, launcher):
         self.folder, self.launcher, root = folder, launcher, project_root()
-        flags = [
-            "-std=c++20",
-            "-pthread",
-            "-ffp-contract=off",
-            "-Wno-psabi",
-            "-DFIREWING_SET=it",
-            f"-I{root}/kernels/cpu",
-        ]
+        flags = ["-std=c++20", "-pthread", "-ffp-contract=off", "-DFIREWING_SET=it", f"-I{root}/kernels/cpu"]
         subprocess.run([*compiler, *flags, root / "tests/ops/one_kernel.cpp", "-o", folder / "run"], check=True)
 
     def words(self, value):

@@ -30,10 +30,8 @@ _GRANITE = GRANITE_SMALL | dict(hidden_size=256, num_hidden_layers=2, num_attent
 _EACH_TYPE = "0.ffn_gate_exps=q4_k 0.ffn_up_exps=q5_k 0.ffn_down_exps=q5_0 0.attn_q=iq4_xs 0.attn_k=q6_k 0.attn_v=f16"
 _EACH_TYPE += " 1.ffn_gate_exps=mxfp4 1.ffn_up_exps=q6_k 1.ffn_down_exps=q5_1 1.attn_k=q8_0 1.attn_v=bf16"
 _EACH_TYPE += " 0.attn_output=q4_0 1.attn_output=iq4_nl"
-_FEW_BITS = (
-    "0.ffn_gate_exps=iq2_xs 0.ffn_up_exps=iq3_s 0.attn_q=iq2_xxs 0.attn_k=iq3_xxs 0.attn_v=q3_k ffn_down_exps=q4_1"
-)
-_FEW_BITS += " 1.ffn_gate_exps=iq1_s 1.ffn_up_exps=iq1_m 1.attn_q=iq2_s token_embd=iq3_s"
+_FEW_BITS = "0.ffn_gate_exps=iq2_xs 0.ffn_up_exps=iq3_s 0.attn_q=iq2_xxs 0.attn_k=iq3_xxs 0.attn_v=q3_k"
+_FEW_BITS += " 1.ffn_gate_exps=iq1_s 1.ffn_up_exps=iq1_m 1.attn_q=iq2_s token_embd=iq3_s ffn_down_exps=q4_1"
 _QWEN = QWEN_SMALL | dict(
     num_hidden_layers=2, full_attention_interval=2, ple_layer_ids=[1], num_experts=4, hc_lowrank=32
 )
