@@ -277,15 +277,14 @@ class _Weights:
         self.cache, self.slots, self.slot = None, 0, 0
         if self.weight_map.expert_paths:
             self.cache = ExpertCache(store := self.weight_map.expert_store(), memory.cache.reader)
-            plan, self.slot = memory.plan, store.slot_bytes + Slot.OVERHEAD
+            plan, self.slot = memory.plan, max(store.sizes) + Slot.OVERHEAD
             spare = (plan.budget - sum(plan.items(PassDemand()).values()) - self.weight_map.dense_bytes) // self.slot
             spare = min(spare, memory.slot_limit) if memory.slot_limit < plan.all_slots else spare
             self.slots = max(LEAST_SLOTS, min(store.experts, spare // (memory.cache.store.layers + 1)))
 
     def needs(self, drafts: int) -> Drafting:
-        dense, held = self.weight_map.dense_bytes, self.cache.slot_count if self.cache else 0
-        loaded = dense * self.filled + held * self.slot
-        return Drafting(drafts, dense + self.slots * self.slot, loaded, self.network.footprint)
+        dense, held = self.weight_map.dense_bytes, self.cache.bytes if self.cache else 0
+        return Drafting(drafts, dense + self.slots * self.slot, dense * self.filled + held, self.network.footprint)
 
     def fill(self, memory: Memory, progress: Progress) -> None:
         memory.resize_for(PassDemand())

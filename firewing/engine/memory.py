@@ -83,9 +83,8 @@ def plan_memory(
     budget = budget if a_mac and budget else budget_here(budget, process)
     dense, slot, experts = weight_map.dense_bytes, store.slot_bytes + Slot.OVERHEAD, store.layers * store.experts
     process, lazy = process + DRIVER_BYTES * bool(a_mac or working_set()), a_mac or not cpu_kernels()
-    return MemoryPlan(
-        budget, process, dense, slot, experts, network.vocab_size, network.footprint, process + dense, lazy=lazy
-    )
+    plan = MemoryPlan(budget, process, dense, slot, experts, network.vocab_size, network.footprint, process + dense)
+    return replace(plan, lazy=lazy, least_slots=-(-LEAST_SLOTS * (max(store.sizes) + Slot.OVERHEAD) // slot))
 
 # %% ../../nbs/engine/memory.ipynb #49e27ace
 STEP, SECONDS, QUIET_LOOKS, WARN_SHARE = 256_000_000, 1.0, 30, 0.25
@@ -158,7 +157,7 @@ class Memory:
     @property
     def held(self) -> int:
         """The bytes of the dense weights and both caches."""
-        return self.plan.dense + self.cache.slot_count * self.plan.slot + self.prefixes.bytes
+        return self.plan.dense + self.cache.bytes + self.prefixes.bytes
 
     def _advice(self) -> str:
         capped = " Metal's working set caps it, and `sudo sysctl iogpu.wired_limit_mb=MEGABYTES` raises that."
@@ -179,9 +178,7 @@ class Memory:
         """
         plan = self.base_plan
         self.pages.shrink()
-        rest = (
-            trimmed_footprint() - plan.dense - self.cache.slot_count * plan.slot - drafting.loaded - self.prefixes.bytes
-        )
+        rest = trimmed_footprint() - plan.dense - self.cache.bytes - drafting.loaded - self.prefixes.bytes
         least = max(0, plan.process - max(0, self._others - held_by_models(self)))
         self._undrafted = replace(plan, process=max(least, rest - plan.reserve // 2), reply=reply)
         self.plan, self.drafting = drafting.added_to(self._undrafted, len(self.network.layers)), drafting
@@ -215,17 +212,17 @@ class Memory:
         if not self.prefixes.bytes:
             return demand
         plan = self.plan
-        spare = plan.budget - sum(plan.items(replace(demand, rows=1)).values()) - LEAST_SLOTS * plan.slot
+        spare = plan.budget - sum(plan.items(replace(demand, rows=1)).values()) - plan.least_slots * plan.slot
         self.prefixes.trim(max(spare // 3, spare - plan.all_slots * plan.slot))
         return replace(demand, extra=demand.extra + self.prefixes.bytes)
 
     def heed_pressure(self) -> int:
         """Give experts back if the machine needs the memory. Returns the most slots that it can spare."""
         cache, slot = self.cache, self.plan.slot
-        ceiling = max(LEAST_SLOTS, self.pressure.allowance(cache.slot_count * slot, self._planned * slot) // slot)
+        ceiling = max(LEAST_SLOTS, self.pressure.allowance(cache.bytes, self._planned * slot) // slot)
         if ceiling < cache.capacity:
             warnings.warn("The machine is short of memory, so the expert cache gives some back.", stacklevel=1)
-            cache.resize(ceiling, cache.spare)
+            cache.resize(ceiling, cache.spare, ceiling * cache.store.slot_bytes)
             trimmed_footprint()
         return ceiling
 
@@ -234,9 +231,9 @@ class Memory:
         demand = self.with_prefixes(demand)
         slots = self.plan.slots(demand)
         self._planned = min(self.slot_limit, slots if demand.rows == 1 else self.plan.slots(replace(demand, rows=1)))
-        top = self.cache.store.top
+        top, slots = self.cache.store.top, min(self.heed_pressure(), max(LEAST_SLOTS, slots))
         spare = 0 if cpu_kernels() else top if demand.rows <= QUEUED_ROWS else max(top, PROMPT_SLOTS - top)
-        self.cache.resize(min(self.slot_limit, self.heed_pressure(), max(LEAST_SLOTS, slots)), spare)
+        self.cache.resize(min(self.slot_limit, slots), spare, slots * self.cache.store.slot_bytes)
         if mx.set_cache_limit(limit := self.plan.buffer_cache + self.plan.reused(demand)) != limit:
             mx.clear_cache()  # the limit is the process's, so another model may have set the last one
 
@@ -260,12 +257,13 @@ class Memory:
             plan, cache = self.plan, self.cache
             if (over := trimmed_footprint() + size + plan.reserve // 2 - plan.budget) <= 0:
                 return
-            if over > (spare := max(0, cache.slot_count - LEAST_SLOTS) * plan.slot):
+            if over > (spare := max(0, cache.bytes - plan.least_slots * plan.slot)):
                 self.prefixes.trim(0)
                 over = trimmed_footprint() + size + plan.reserve // 2 - plan.budget
             if over > spare:
                 raise BudgetError(f"{too_small(plan.budget, plan.budget + over - spare, what)}.{self._advice()}")
-            cache.resize(cache.slot_count - max(0, -(-over // plan.slot)), cache.spare)
+            slots = (cache.bytes - max(0, over)) // plan.slot
+            cache.resize(slots, cache.spare, slots * cache.store.slot_bytes)
 
     def open(self) -> None:
         """Count this model among those that hold memory."""

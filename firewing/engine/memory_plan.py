@@ -45,6 +45,7 @@ class MemoryPlan:
     loaded: int = 0  # the process and the dense weights at loading
     reply: ReplyBytes | None = None
     lazy: bool = False  # the backend is MLX or Metal
+    least_slots: int = LEAST_SLOTS  # the mean slots that `LEAST_SLOTS` of the largest take
 
     @property
     def resident_tokens(self) -> int:
@@ -84,7 +85,7 @@ class MemoryPlan:
         }
 
     def slots(self, demand: PassDemand) -> int:
-        """Experts that fit beside the work. Fewer than `LEAST_SLOTS` means that the work does not fit."""
+        """Experts that fit beside the work. Fewer than `least_slots` means that the work does not fit."""
         return min(self.all_slots, (self.budget - sum(self.items(demand).values())) // self.slot)
 
     def reused(self, demand: PassDemand) -> int:
@@ -96,10 +97,11 @@ class MemoryPlan:
 
     def peak(self, demand: PassDemand) -> int:
         """The footprint once the cache is full."""
-        return sum(self.items(demand).values()) + max(LEAST_SLOTS, self.slots(demand)) * self.slot + self.reused(demand)
+        cache = max(self.least_slots, self.slots(demand)) * self.slot
+        return sum(self.items(demand).values()) + cache + self.reused(demand)
 
     def least_budget(self, demand: PassDemand) -> int:
-        """The smallest budget that leaves the expert cache `LEAST_SLOTS`."""
+        """The smallest budget that leaves the expert cache `least_slots`."""
         enough = replace(self, budget=0)
         while enough.peak(demand) > enough.budget:  # a larger budget keeps more of the KV cache in memory
             enough = replace(enough, budget=enough.peak(demand))
@@ -117,7 +119,7 @@ def pass_rows(plan: MemoryPlan, context: int, rows: int, extra: int = 0) -> int:
 
     if (resident := most(plan.all_slots)) >= min(rows, BLOCK_ROWS):
         return min(resident, RESIDENT_ROWS)
-    passes = -(-rows // max(1, most(LEAST_SLOTS)))
+    passes = -(-rows // max(1, most(plan.least_slots)))
     return -(-rows // passes)
 
 
@@ -126,14 +128,15 @@ def pass_demand(plan: MemoryPlan, context: int, rows: int, extra: int = 0) -> Pa
     demand = PassDemand(context, pass_rows(plan, context, rows, extra), extra)
     if not plan.lazy or plan.spilled(context):
         return demand
-    enough = slots if (slots := plan.slots(demand)) == plan.all_slots else min(slots, PROMPT_SLOTS)
+    slots = plan.slots(demand)
+    enough = slots if slots == plan.all_slots else min(slots, PROMPT_SLOTS * plan.least_slots // LEAST_SLOTS)
     larger = (replace(demand, block=block) for block in LARGER_BLOCKS)
     return next((it for it in larger if plan.slots(it) >= enough), demand)
 
 
 def longest_context(plan: MemoryPlan, limit: int, extra: int = 0) -> int:
     """The most tokens, up to `limit`, that the budget holds."""
-    return bisect_left(range(1, limit + 1), True, key=lambda n: plan.slots(PassDemand(n, 1, extra)) < LEAST_SLOTS)
+    return bisect_left(range(1, limit + 1), True, key=lambda n: plan.slots(PassDemand(n, 1, extra)) < plan.least_slots)
 
 # %% ../../nbs/engine/memory_plan.ipynb #ba7276c5
 @dataclass(frozen=True)
@@ -158,9 +161,9 @@ NO_DRAFTING = Drafting()
 # %% ../../nbs/engine/memory_plan.ipynb #343462e7
 def require_fit(plan: MemoryPlan, demand: PassDemand, what: str, advice: str = "") -> None:
     """Refuse work that does not fit even beside the smallest cache."""
-    if plan.slots(demand) < min(LEAST_SLOTS, plan.all_slots):
+    if plan.slots(demand) < min(plan.least_slots, plan.all_slots):
         items = ", ".join(f"{name} {format_size(size)}" for name, size in plan.items(demand).items())
-        cache = format_size(LEAST_SLOTS * plan.slot)
+        cache = format_size(plan.least_slots * plan.slot)
         raise BudgetError(
             f"{too_small(plan.budget, plan.least_budget(demand), what)} ({items}, expert cache {cache}).{advice}"
         )

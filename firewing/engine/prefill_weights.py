@@ -115,7 +115,7 @@ class ExactExperts:
         self.usual, self.layers, self.cache = usual, layers, ExpertCache(store := exact.expert_store(), usual.reader)
         self.cache.watchers, self.cache.counts, self.slots = usual.watchers, usual.counts, 2 * staging_slots(store.top)
         self.activation_bits = exact.precision.activation_bits
-        self.bytes = self.slots * (store.slot_bytes + Slot.OVERHEAD)
+        self.bytes = self.slots * (max(store.sizes) + Slot.OVERHEAD)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

@@ -235,13 +235,14 @@ class WeightMap:
 
     def _account_for_tensors(self) -> list[str]:
         if stray_tensors(self.layout, self.specs):
-            _ = self._largest_expert  # experts that are stored one by one have not been asked for yet
+            _ = self._slot_sizes  # experts that are stored one by one have not been asked for yet
         return stray_tensors(self.layout, self.specs)
 
     @cached_property
-    def _largest_expert(self) -> int:
+    def _slot_sizes(self) -> list[int]:
         layers = [(self.places[path], self.specs[path].shape[0]) for path in self.expert_paths]
-        return max((layer(expert).padded_size for layer, experts in layers for expert in range(experts)), default=0)
+        sizes = [max(layer(expert).padded_size for expert in range(experts)) for layer, experts in layers]
+        return [max(other for other in sizes if other <= 1.01 * size) for size in sizes]  # near sizes share slots
 
     def resident_bytes(self, path: str) -> int:
         """The memory that one weight keeps."""
@@ -258,7 +259,7 @@ class WeightMap:
         """The experts of all layers."""
         layers = [self.places[path] for path in self.expert_paths]
         experts, _, _, top = self.specs[self.expert_paths[0]].shape
-        return ExpertStore(lambda layer, expert: layers[layer](expert), len(layers), experts, top, self._largest_expert)
+        return ExpertStore(lambda layer, expert: layers[layer](expert), len(layers), experts, top, self._slot_sizes)
 
     def read(self, path: str, cache: ExpertCache) -> Any:
         """What the spec at `path` becomes."""

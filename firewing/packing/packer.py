@@ -362,7 +362,7 @@ def pack(
     recipe = RECIPES[format]._replace(rest=RECIPES[format].rest._replace(bits=dense_bits))
     try:
         weight_map = read_weight_map(source, norms)
-        needed = trimmed_footprint() + WRITING_BYTES + 6 * weight_map.expert_store().slot_bytes
+        needed = trimmed_footprint() + WRITING_BYTES + 6 * max(weight_map.expert_store().sizes)
         narrowed = narrowed_paths(weight_map, dense_bits) if dense_bits < CALIBRATED_BELOW else []
         if format == "compact":
             options = replace(fitting or CompactOptions(), dense=narrowed if fitting and fitting.texts else ())

@@ -38,7 +38,6 @@ from ..models.families import FAMILIES
 from . import speed
 from .estimate import Workload, costs_of
 from .speed import Machine, MachineRates
-from ..storage.policy import LEAST_SLOTS
 from ..storage.records import ExpertStore
 
 # %% ../../nbs/planning/plan.ipynb #4f8c4324
@@ -186,7 +185,7 @@ def _memory_plan(subject: Subject, store: ExpertStore, budget: int | None, machi
 
 def _memory(memory_plan: MemoryPlan, prompt: PassDemand, longest: int) -> dict[str, Any]:
     decoding, context = replace(prompt, rows=1), prompt.context
-    slots = max(LEAST_SLOTS, memory_plan.slots(decoding))
+    slots = max(memory_plan.least_slots, memory_plan.slots(decoding))
     return {
         "budget_bytes": memory_plan.budget,
         "ledger": memory_plan.items(decoding) | {"expert cache": slots * memory_plan.slot},

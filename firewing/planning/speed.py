@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import median, mode
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -30,7 +30,6 @@ from ..ops.mixture import every_pair, expert_mlp
 from ..ops.rowwise import rms_norm
 from ..ops.weights import Bank, Expert, random_parts
 from ..storage.loaders import explained, make_loader
-from ..storage.policy import layer_shares
 from ..storage.reader import Extent, Reader, Slot
 from ..storage.records import ExpertStore, Record, Stored
 
@@ -56,11 +55,12 @@ STAYS_CACHED = "The files that are timed stay in memory, so the disk may seem fa
 
 def _read_sample(store: ExpertStore) -> tuple[float, float, list[Expert]]:
     """The seconds that it takes to make some slots and to read experts into them, and those experts."""
-    count = min(store.layers * store.experts, 512, max(store.top, SAMPLE_BYTES // store.slot_bytes))
+    alike = np.flatnonzero(np.equal(store.sizes, size := mode(store.sizes)))  # the layers of the commonest size
+    count = min(len(alike) * store.experts, 512, max(store.top, SAMPLE_BYTES // size))
     layers, random, start = -(-count // store.experts), np.random.default_rng(), timeit.default_timer()
-    slots, landed = [Slot(store.slot_bytes) for _ in range(count)], list[tuple[int, int, int]]()
+    slots, landed = [Slot(size) for _ in range(count)], list[tuple[int, int, int]]()
     making = timeit.default_timer() - start
-    draws = [random.permutation(store.layers)[:layers].tolist() for _ in range(4)]
+    draws = [random.permutation(alike)[:layers].tolist() for _ in range(4)]
     rounds = [[(layer, random.permutation(store.experts)[: count // layers]) for layer in each] for each in draws]
     records = (store.record(layer, expert) for each in rounds for layer, some in each for expert in some.tolist())
     if not all([drop_cached_pages(file) for file in {run.file for it in records for run, _ in it.runs}]):
@@ -77,7 +77,7 @@ def _read_sample(store: ExpertStore) -> tuple[float, float, list[Expert]]:
     with closing(Reader()) as reader:
         loader, _ = make_loader(store, reader)
         for number, slot in enumerate(slots):
-            loader.add(number, slot.padded)
+            loader.add(number, slot.padded, size)
         try:
             seconds = _seconds(read, repeats=len(rounds) - 1)
         except reader.Failure as failure:
@@ -94,7 +94,7 @@ def measure_rates(store: ExpertStore, activation_bits: int = 32) -> MachineRates
     making, reading, experts = _read_sample(store)
     groups = [experts[first : first + store.top] for first in range(0, len(experts) - store.top + 1, store.top)]
     banks, shape = [Bank(group) for group in groups], groups[0][0].gate.encoding
-    size, gain = len(banks) * store.top * store.slot_bytes, mx.ones(shape.cols)
+    size, gain = len(banks) * store.top * mode(store.sizes), mx.ones(shape.cols)
 
     def through(banks: list[Bank], rows: int) -> float:
         x, (pairs, places) = mx.full((rows, shape.cols), 0.01), every_pair(rows, store.top)
@@ -109,7 +109,7 @@ def measure_rates(store: ExpertStore, activation_bits: int = 32) -> MachineRates
             mx.eval(x)
 
     flops = 2 * 3 * shape.rows * shape.cols * store.top * MANY_ROWS / through(banks[:1], MANY_ROWS)
-    sample, operation = len(experts) * store.slot_bytes, _seconds(chains) / (20 * CHAIN)
+    sample, operation = len(experts) * mode(store.sizes), _seconds(chains) / (20 * CHAIN)
     return MachineRates(sample / reading, size / through(banks, 1), flops, operation, fresh_seconds=making / sample)
 
 # %% ../../nbs/planning/speed.ipynb #63e2c299
@@ -118,9 +118,9 @@ STAND_IN_BYTES = 2 * SAMPLE_BYTES
 
 def measure_stand_ins(store: ExpertStore, activation_bits: int = 32, folder: Path | None = None) -> MachineRates:
     """This machine's rates on experts like those of a store that cannot be read."""
-    count, stacks = min(store.layers * store.experts, max(store.top, STAND_IN_BYTES // store.slot_bytes)), []
+    count, stacks = min(store.layers * store.experts, max(store.top, STAND_IN_BYTES // store.sizes[0])), []
     (folder := folder or state_folder()).mkdir(parents=True, exist_ok=True)
-    require_disk(folder, count * store.slot_bytes, "measuring the disk", "Free some, or set FIREWING_CACHE.")
+    require_disk(folder, count * store.sizes[0], "measuring the disk", "Free some, or set FIREWING_CACHE.")
     with TemporaryDirectory(dir=folder) as scratch, open(path := Path(scratch, "experts"), "wb") as file:
         for e in (matrix.encoding for matrix in store.record(0, 0).stored):
             parts = [part.tobytes() for part in random_parts(e, np.random.default_rng(0))]
@@ -128,7 +128,7 @@ def measure_stand_ins(store: ExpertStore, activation_bits: int = 32, folder: Pat
             stacks.append([Stored(e, extents) for extents in zip(*copies, strict=True)])
         file.flush()
         records = [Record(matrices) for matrices in zip(*stacks, strict=True)]
-        stand_ins = ExpertStore(lambda _, n: records[n], 1, count, store.top, max(it.padded_size for it in records))
+        stand_ins = ExpertStore(lambda _, n: records[n], 1, count, store.top, [max(it.padded_size for it in records)])
         return measure_rates(stand_ins, activation_bits)
 
 # %% ../../nbs/planning/speed.ipynb #f3bed2a6
@@ -181,7 +181,7 @@ class Routing:
     recall: float  # the share of a layer's experts that prefetch predicts
 
     def hit_rate(self, store: ExpertStore, slots: int) -> float:
-        held = np.array(layer_shares(slots, store.layers, store.experts, store.top)) / store.experts
+        held = np.array(store.shares(slots, 0, slots * store.slot_bytes)[0]) / store.experts
         shares, hits = np.array([(0, 0), *self.points, (1, 1)]).T
         return float(np.interp(held, shares, hits).mean())
 

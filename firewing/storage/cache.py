@@ -4,7 +4,7 @@
 __all__ = ['PredictNext', 'Wave', 'Watcher', 'Prefetcher', 'Counts', 'ExpertCache']
 
 # %% ../../nbs/storage/cache.ipynb #c173121b
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from ..ops.fusing import fused
 from ..ops.rowwise import add_scaled
 from ..ops.weights import Bank, Expert
 from .loaders import explained, make_loader
-from .policy import DecayedLFU, NewPolicy, layer_shares, staging_slots, top_scoring
+from .policy import DecayedLFU, NewPolicy, staging_slots, top_scoring
 from .reader import Reader, Slot
 from .records import ExpertStore
 
@@ -91,9 +91,10 @@ class ExpertCache:
 
     def __init__(self, store: ExpertStore, reader: Reader) -> None:
         self.store, self.reader, self.counts, self.watchers = store, reader, Counts(), list[Watcher]()
-        self.capacity, self.spare, self.shares = 0, 0, [0] * store.layers
+        self.capacity, self.spare, self.shares, self._asked = 0, 0, [0] * store.layers, (0, 0, 0)
         self.prefetcher, self.prefetches = Prefetcher(store.top), True
         self._slots, self._banks = dict[int, Slot](), dict[int, Bank]()
+        self._made, self._allowed = Counter[int](), Counter[int]()  # slots of each size
         self._views: dict[int, tuple[int, Expert]] = {}  # for each slot: an expert's key and matrices
         self._queued: list[mx.array] = []  # results whose graphs may still be reading slots
         self.set_loader(*make_loader(store, reader))
@@ -106,7 +107,7 @@ class ExpertCache:
     def set_loader(self, loader: Any, layouts: Any) -> None:
         """Only while there are no slots. `held[layer][expert]` says whether an expert is in a slot."""
         self.loader, self.layouts, self.held = loader, layouts, list(loader.held)
-        numbers = defaultdict[bytes, int](count().__next__)  # experts that lie alike in a slot get one number
+        numbers = defaultdict[Any, int](count().__next__)  # experts that lie alike in a slot get one number
         self._layout = [numbers[it.tobytes()] for it in layouts.table] if layouts else range(loader.held.size)
 
     def set_policy(self, policy: NewPolicy) -> None:
@@ -127,12 +128,17 @@ class ExpertCache:
     def slot_count(self) -> int:
         return len(self._slots)
 
-    def resize(self, slots: int, spare: int = 0) -> None:
-        """Hold at most this many slots. `spare` of them are extra staging slots, unless all experts fit."""
+    @property
+    def bytes(self) -> int:
+        return sum((size + Slot.OVERHEAD) * count for size, count in self._made.items())
+
+    def resize(self, slots: int, spare: int = 0, room: int = 2**62) -> None:
+        """Hold at most this many slots, in `room` bytes. `spare` of them are extra staging slots, unless all fit."""
         store, every = self.store, self.store.layers * self.store.experts
-        if (size := (slots, spare) if slots < every else (every, 0)) != (self.capacity, self.spare):
-            self.capacity, self.spare = size
-            self.shares = layer_shares(self.capacity - self.spare, store.layers, store.experts, store.top)
+        slots, spare = (slots, spare) if slots < every else (every, 0)
+        if (asked := (slots, spare, min(room, slots * max(store.sizes)))) != self._asked:
+            self.shares, self._allowed = store.shares(*asked)
+            self.capacity, self.spare, self._asked = self._allowed.total(), spare, asked
             self.settle()
             mx.clear_cache()
 
@@ -145,15 +151,19 @@ class ExpertCache:
             for expert in np.flatnonzero(held & ~top_scoring(scores, held, share)).tolist():
                 self._banks.pop(layer, None)
                 self.loader.release(layer, expert)
-        while len(self._slots) > self.capacity and self.loader.free_slots:
-            self._views.pop(number := self.loader.take_free(), None)
-            del self._slots[number]
+        for size, over in (Counter(len(slot.bytes) for slot in self._slots.values()) - self._allowed).items():
+            for _ in range(min(over, len(self.loader.free[size]))):
+                self._views.pop(number := self.loader.take_free(size), None)
+                del self._slots[number]
+        self._made = Counter(len(slot.bytes) for slot in self._slots.values())
 
-    def _grow(self, free: int) -> None:
-        """Allocate slots until this many are free, as far as the capacity allows."""
-        new = max(0, min(self.capacity - len(self._slots), free - self.loader.free_slots))
-        for number in list(islice((n for n in count() if n not in self._slots), new)):
-            self.loader.add(number, self._slots.setdefault(number, Slot(self.store.slot_bytes)).padded)
+    def _grow(self, layer: int, free: int) -> None:
+        """Allocate slots of a layer's size and of the largest, until this many are free or no more are allowed."""
+        for size in {self.store.sizes[layer], max(self.store.sizes)}:
+            new = max(0, min(self._allowed[size] - self._made[size], free - len(self.loader.free[size])))
+            for number in list(islice((n for n in count() if n not in self._slots), new)):
+                self.loader.add(number, self._slots.setdefault(number, Slot(size)).padded, size)
+                self._made[size] += 1
 
     def _expert(self, layer: int, expert: int, slot: int, reuse_views: bool = False) -> Expert:
         key, layouts, known = layer * self.store.experts + expert, self.layouts, self._views.get(slot)
@@ -167,6 +177,7 @@ class ExpertCache:
     def whole_layer(self, layer: int) -> Bank | None:
         """All of a layer's experts, if they are resident and none can be evicted."""
         if layer not in self._banks and self.shares[layer] == self.store.experts and self.held[layer].all():
+            self._finish_queued()  # after which none is left in a staging slot
             slots = (self.loader.slot_of(layer, expert) for expert in range(self.store.experts))
             self._banks[layer] = Bank([self._expert(layer, *placed) for placed in enumerate(slots)])
         return self._banks.get(layer)
@@ -176,7 +187,7 @@ class ExpertCache:
         if self._queued:
             self._finish_queued()  # no wait in a model: these indices were computed from it
         if len(self._slots) < self.capacity:
-            self._grow(min(indices.size, self.store.experts) + staging_slots(self.store.top) + self.spare)
+            self._grow(layer, min(indices.size, self.store.experts) + staging_slots(self.store.top) + self.spare)
         self.prefetcher.update(layer, indices)
         share = self.shares[layer]
         self.scores[layer] = scores = self.policies[layer].score(indices.astype(np.int64), self.held[layer], share)
@@ -221,7 +232,7 @@ class ExpertCache:
         """Fill a cache that is large enough for the whole model."""
         layers, experts, size = self.store.layers, self.store.experts, self.store.slot_bytes
         for layer in range(layers):
-            self._grow(experts)
+            self._grow(layer, experts)
             self.loader.begin(layer, np.arange(experts, dtype=np.int32), self.scores[layer], experts)
             list(self.waves(layer))
             progress("Reading experts", (layer + 1) * experts * size, layers * experts * size)

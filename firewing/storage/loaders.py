@@ -34,7 +34,8 @@ class _Arrival(NamedTuple):
 class ThreadLoader:
     def __init__(self, store: ExpertStore, reader: Reader) -> None:
         self.store, self.reader, self.held = store, reader, np.zeros((store.layers, store.experts), bool)
-        self._memory, self._slot_of, self._free = dict[int, np.ndarray](), dict[Key, int](), list[int]()
+        self._memory, self._slot_of = dict[int, np.ndarray](), dict[Key, int]()
+        self.free = {size: list[int]() for size in store.sizes}
         self._missing, self._expected = deque[Key](), deque[Key]()
         self._arriving, self._prefetching = dict[Key, _Arrival](), dict[Key, _Arrival]()
         self._ready, self._delivered, self._abandoned = list[Key](), list[Key](), list[_Arrival]()
@@ -44,28 +45,30 @@ class ThreadLoader:
     def remaining(self) -> int:
         return len(self._ready) + len(self._arriving) + len(self._missing)
 
-    @property
-    def free_slots(self) -> int:
-        return len(self._free)
+    def add(self, number: int, memory: np.ndarray, size: int) -> None:
+        self._memory[number] = memory[:size]
+        self.free[size].append(number)
 
-    def add(self, number: int, memory: np.ndarray) -> None:
-        self._memory[number] = memory
-        self._free.append(number)
+    def _misplaced(self, key: Key) -> bool:
+        return len(self._memory[self._slot_of[key]]) != self.store.sizes[key[0]]
 
-    def take_free(self) -> int:
-        del self._memory[number := self._free.pop()]
+    def take_free(self, size: int) -> int:
+        del self._memory[number := self.free[size].pop()]
         return number
 
     def slot_of(self, layer: int, expert: int) -> int:
         return self._slot_of[layer, expert]
 
     def release(self, layer: int, expert: int) -> None:
-        self.held[layer, expert] = False
-        self._free.append(self._slot_of.pop((layer, expert)))
+        self.held[layer, expert], slot = False, self._slot_of.pop((layer, expert))
+        self.free[len(self._memory[slot])].append(slot)
 
     def _start(self, waiting: deque[Key], started: dict[Key, _Arrival]) -> None:
-        while waiting and self._free:
-            key, slot = waiting.popleft(), self._free.pop()
+        while waiting:
+            own = waiting is self._missing and self._stays[waiting[0][1]] and self.free[self.store.sizes[waiting[0][0]]]
+            if not (free := own or self.free[max(self.free)]):
+                return
+            key, slot = waiting.popleft(), free.pop()
             started[key] = _Arrival(slot, self.store.record(*key).fill(self.reader, self._memory[slot]))
 
     def _abandon(self, started: dict[Key, _Arrival]) -> None:
@@ -77,10 +80,10 @@ class ThreadLoader:
         for arrival in [arrival for arrival in self._abandoned if block or arrival.done()]:
             wait(arrival.reads)
             self._abandoned.remove(arrival)
-            self._free.append(arrival.slot)
+            self.free[len(self._memory[arrival.slot])].append(arrival.slot)
 
     def _feed(self) -> None:
-        self._reap(block=bool(self._missing) and not (self._ready or self._arriving or self._free))
+        self._reap(block=bool(self._missing) and not (self._ready or self._arriving or self.free[max(self.free)]))
         self._start(self._missing, self._arriving)
         if not self._missing and len(self._arriving) <= 1:
             self._start(self._expected, self._prefetching)
@@ -113,12 +116,18 @@ class ThreadLoader:
                 self._ready.append(key)
         self._feed()
         wave, self._ready = self._ready, []
-        self._delivered += [key for key in wave if not self._stays[key[1]]]
+        self._delivered += [key for key in wave if not self._stays[key[1]] or self._misplaced(key)]
         return [(key[1], self._slot_of[key]) for key in wave]
 
     def recycle(self) -> None:
+        self._delivered.sort(key=lambda key: not self._stays[key[1]])  # those that leave go first, and make room
         while self._delivered:
-            self.release(*self._delivered.pop())
+            if self._stays[(key := self._delivered.pop())[1]] and (own := self.free[size := self.store.sizes[key[0]]]):
+                self._memory[own[-1]][:] = self._memory[staging := self._slot_of[key]][:size]
+                self._slot_of[key] = own.pop()
+                self.free[max(self.free)].append(staging)
+            else:
+                self.release(*key)
         self._feed()
 
     def settle(self) -> None:
@@ -128,8 +137,10 @@ class ThreadLoader:
         self._reap(block=True)
         self.reader.drain()
         self._ready, self._delivered, self._missing, self._expected = [], [], deque(), deque()
-        self._slot_of = {key: slot for key, slot in self._slot_of.items() if self.held[key]}
-        self._free = sorted(set(self._memory) - set(self._slot_of.values()))
+        for key in [key for key in self._slot_of if self._misplaced(key) or not self.held[key]]:
+            self.release(*key)
+        free = sorted(set(self._memory) - set(self._slot_of.values()))
+        self.free = {size: [slot for slot in free if len(self._memory[slot]) == size] for size in self.free}
 
 # %% ../../nbs/storage/loaders.ipynb #db794ff6
 class SlotLayouts:
@@ -161,7 +172,7 @@ def make_loader(store: ExpertStore, reader: Reader) -> tuple[Any, SlotLayouts | 
         for it in (*record.stored, *(matrix.bias for matrix in record.stored)):
             index = encodings.setdefault((it.encoding, len(it.parts)), len(encodings)) if it else -1
             entries.extend((index, *record.offsets(it.parts), 0, 0)[:4] if it else (index, 0, 0, 0))
-    loader = native_module().Loader(reader.native, store.layers, store.experts, np.reshape(runs, (-1, 7)), starts)
+    loader = native_module().Loader(reader.native, store.experts, np.reshape(runs, (-1, 7)), starts, store.sizes)
     table = np.reshape(entries, (-1, 6, 4))
     return loader, SlotLayouts(list(encodings), table if table[:, 3:, 0].max() >= 0 else table[:, :3].copy())
 

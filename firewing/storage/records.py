@@ -5,6 +5,7 @@ __all__ = ['Stored', 'extent_of', 'row_range', 'merged', 'CheckedExtent', 'Recor
 
 # %% ../../nbs/storage/records.ipynb #7bfc79ba
 import ctypes
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import numpy as np
 from ..checkpoint.headers import Tensor
 from ..checkpoint.manifest import checksum, damaged
 from ..ops.weights import Encoding, Matrix
+from .policy import LEAST_SLOTS, layer_shares
 from .reader import Extent, Reader, Slot, checksum_address
 
 # %% ../../nbs/storage/records.ipynb #64dbb384
@@ -127,10 +129,23 @@ class Record:
 # %% ../../nbs/storage/records.ipynb #d50e6c14
 @dataclass(frozen=True)
 class ExpertStore:
-    """Where a model's experts are. `record(layer, expert)` holds gate, up and down, and fits `slot_bytes`."""
+    """Where a model's experts are. `record(layer, expert)` holds gate, up and down, and fits `sizes[layer]`."""
 
     record: Callable[[int, int], Record]
     layers: int
     experts: int
     top: int
-    slot_bytes: int
+    sizes: Sequence[int]
+
+    @property
+    def slot_bytes(self) -> int:
+        return -(-sum(self.sizes) // self.layers)  # the mean
+
+    def shares(self, slots: int, spare: int, room: int) -> tuple[list[int], Counter[int]]:
+        """How many experts each layer keeps, and how many slots there are of each size, in at most `room` bytes."""
+        for count in range(slots, -1, -1):
+            shares = layer_shares(count - spare, self.layers, self.experts, self.top)
+            sizes = np.repeat([*self.sizes, max(self.sizes)], [*shares, count - sum(shares)])
+            if sizes.sum() <= room or count <= LEAST_SLOTS:
+                break
+        return shares, Counter(sizes.tolist())

@@ -7,6 +7,8 @@
 
 namespace firewing {
 
+static_assert(Loader::kSlack == kSlackBytes);
+
 // Where the matrices of each expert lie in its slot: gate, up and down, and then their biases if any expert has them.
 // Python writes it as a table of int32 [layers * experts, 3 or 6, 4]. A bias that is missing has the encoding -1.
 struct Places {
@@ -39,7 +41,7 @@ inline void mix_streamed(const Kernels& kernels, Loader& loader, const Places& p
         terms[pair] = results + (done + sources.size()) * width;
         sources.push_back(pair / top), numbers.push_back(experts.size());
       }
-      experts.push_back(places.expert(Index(loader.layer()) * loader.experts + landed.expert, landed.memory, loader.slot_bytes + Loader::kSlack));
+      experts.push_back(places.expert(Index(loader.layer()) * loader.experts + landed.expert, landed.memory, landed.size + Loader::kSlack));
       require(fits(experts.back(), experts[0].gate.rows, width), "the input does not match the experts");
     }
     require(!experts.empty(), "the cache has no slot");

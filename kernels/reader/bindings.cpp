@@ -1,5 +1,6 @@
 // The Python module firewing_kernels.reader. It needs nothing of MLX, and is built on a Mac too.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
@@ -46,9 +47,9 @@ auto take_events(Reader& self, bool more) {
   return events;
 }
 
-void make_loader(Loader* self, std::shared_ptr<Reader> reader, int layers, int experts, const Runs& table, std::vector<int64_t> starts) {
+void make_loader(Loader* self, std::shared_ptr<Reader> reader, int experts, const Runs& table, std::vector<int64_t> starts, std::vector<int64_t> sizes) {
   const auto runs = runs_of(table);
-  new (self) Loader(std::move(reader), layers, experts, {runs.begin(), runs.end()}, std::move(starts));
+  new (self) Loader(std::move(reader), sizes.size(), experts, {runs.begin(), runs.end()}, std::move(starts), sizes);
 }
 
 auto next_wave(Loader& self, size_t least) {
@@ -81,8 +82,9 @@ NB_MODULE(reader, m) {
       .def_prop_ro("seconds_waited", [](Reader& self) { return self.seconds_waited.load(); });
   nb::class_<Loader>(m, "Loader")
       .def("__init__", make_loader)
-      .def("add", [](Loader& self, int number, const Array<uint8_t>& memory) { self.add(number, at_least(memory, self.slot_bytes + Loader::kSlack)); },
-           "number"_a, "memory"_a.noconvert())
+      .def("add", [](Loader& self, int number, const Array<uint8_t>& memory, int64_t size) {
+        self.add(number, at_least(memory, size + Loader::kSlack), size);
+      }, "number"_a, "memory"_a.noconvert(), "size"_a)
       .def("take_free", &Loader::take_free)
       .def("slot_of", &Loader::slot_of)
       .def("release", &Loader::release)
@@ -94,7 +96,7 @@ NB_MODULE(reader, m) {
       .def("recycle", &Loader::recycle)
       .def("settle", &Loader::settle, Unlocked())
       .def_prop_ro("remaining", &Loader::remaining)
-      .def_prop_ro("free_slots", &Loader::free_slots)
+      .def_prop_ro("free", &Loader::free)
       .def_prop_ro("held", [](Loader& self) {
         return nb::ndarray<nb::numpy, const bool>(self.held.data(), {size_t(self.layers), size_t(self.experts)});
       }, nb::rv_policy::reference_internal);

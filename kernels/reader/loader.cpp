@@ -1,6 +1,7 @@
 #include "loader.h"
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 namespace firewing {
@@ -15,12 +16,19 @@ void require(bool holds, const char* what) {
 
 }  // namespace
 
-Loader::Loader(std::shared_ptr<Reader> reader, int layers, int experts, std::vector<Run> runs, std::vector<int64_t> starts)
-    : layers(layers), experts(experts), reader_(std::move(reader)), runs_(std::move(runs)), starts_(std::move(starts)) {
+Loader::Loader(std::shared_ptr<Reader> reader, int layers, int experts, std::vector<Run> runs, std::vector<int64_t> starts,
+               std::vector<int64_t> sizes)
+    : layers(layers), experts(experts), reader_(std::move(reader)), runs_(std::move(runs)), starts_(std::move(starts)),
+      sizes_(std::move(sizes)) {
   require(layers > 0 && experts > 0 && starts_.size() == size_t(layers) * experts + 1, "each expert needs a record");
   require(starts_[0] == 0 && std::is_sorted(starts_.begin(), starts_.end()) && starts_.back() == int64_t(runs_.size()),
           "the records must share out the runs");
-  slot_bytes = reader_->reach(runs_);
+  require(sizes_.size() == size_t(layers), "each layer needs a size");
+  for (int layer = 0; layer < layers; ++layer) {
+    const int64_t first = starts_[layer * experts], end = starts_[(layer + 1) * experts], size = sizes_[layer];
+    require(reader_->reach(std::span(runs_).subspan(first, end - first)) <= size, "a record is larger than its layer's size");
+    largest = std::max(largest, size), free_.try_emplace(size);
+  }
   held.resize(starts_.size() - 1), slot_of_.resize(held.size(), -1), uses_.resize(experts), stays_.resize(experts);
 }
 
@@ -31,31 +39,48 @@ int Loader::key_of(int layer, int expert) const {
   return layer * experts + expert;
 }
 
-void Loader::add(int number, uint8_t* memory) {
+void Loader::add(int number, uint8_t* memory, int64_t size) {
+  require(free_.contains(size), "no layer has this size");
   require(number >= 0 && size_t(number) <= held.size(), "a slot's number is out of range");
   slots_.resize(std::max<size_t>(slots_.size(), number + 1));
   require(!slots_[number], "a slot has this number already");
-  slots_[number].reset(new Slot{number, memory, {}});
-  free_.push_back(number);
+  slots_[number].reset(new Slot{number, memory, size, {}});
+  set_free(number);
 }
 
-int Loader::take_free() {
-  if (free_.empty()) return -1;
-  const int number = free_.back();
-  free_.pop_back(), slots_[number].reset();
+int Loader::take_free(int64_t size) {
+  std::vector<int>& free = free_.at(size);
+  if (free.empty()) return -1;
+  const int number = free.back();
+  free.pop_back(), slots_[number].reset();
   return number;
 }
 
 void Loader::release(int layer, int expert) {
   const int key = key_of(layer, expert);
   require(held[key], "the expert is not held");
-  free_.push_back(slot_of_[key]), slot_of_[key] = -1, held[key] = false;
+  set_free(slot_of_[key]), slot_of_[key] = -1, held[key] = false;
 }
 
-void Loader::start(int key, bool urgent) {
-  Slot& slot = *slots_[free_.back()];
+// A miss that will stay goes to a slot of its layer's size, if one is free. Any other read needs a staging slot.
+bool Loader::start(int key, bool urgent) {
+  std::vector<int>& own = free_.at(sizes_[key / experts]);
+  std::vector<int>& free = urgent && stays_[key % experts] && !own.empty() ? own : free_.at(largest);
+  if (free.empty()) return false;
+  Slot& slot = *slots_[free.back()];
   reader_->start(slot.transfer, std::span(runs_).subspan(starts_[key], starts_[key + 1] - starts_[key]), slot.memory, urgent);
-  slot_of_[key] = slot.number, free_.pop_back();
+  slot_of_[key] = slot.number, free.pop_back();
+  return true;
+}
+
+// Copies an expert out of a staging slot that is too large for it, unless no slot of its own size is free.
+bool Loader::move_home(int key) {
+  const int64_t size = sizes_[key / experts];
+  std::vector<int>& own = free_.at(size);
+  if (own.empty()) return false;
+  std::memcpy(slots_[own.back()]->memory, slots_[slot_of_[key]]->memory, size);
+  set_free(slot_of_[key]), slot_of_[key] = own.back(), own.pop_back();
+  return true;
 }
 
 // The disk may still be writing to the slot, which is not free until it has stopped.
@@ -66,12 +91,12 @@ void Loader::abandon(int key) {
 
 // Gives every free slot a read: demands first, which may also take the slots of prefetches.
 void Loader::feed() {
-  for (; missing_.size() > free_.size() + abandoned_.size() && !prefetched_.empty(); prefetched_.pop_back())
+  const std::vector<int>& staging = free_.at(largest);
+  for (; missing_.size() > staging.size() + abandoned_.size() && !prefetched_.empty(); prefetched_.pop_back())
     abandon(prefetched_.back()), predicted_.push_front(prefetched_.back());
-  std::erase_if(abandoned_, [&](int slot) { return slots_[slot]->transfer.over() && (free_.push_back(slot), true); });
-  for (; !missing_.empty() && !free_.empty(); missing_.pop_front())
-    start(missing_.front(), true), arriving_.push_back(missing_.front());
-  for (; missing_.empty() && !predicted_.empty() && !free_.empty(); predicted_.pop_front())
+  std::erase_if(abandoned_, [&](int slot) { return slots_[slot]->transfer.over() && (set_free(slot), true); });
+  for (; !missing_.empty() && start(missing_.front(), true); missing_.pop_front()) arriving_.push_back(missing_.front());
+  for (; missing_.empty() && !predicted_.empty() && !staging.empty(); predicted_.pop_front())
     if (slot_of_[predicted_.front()] < 0) start(predicted_.front(), false), prefetched_.push_back(predicted_.front());
 }
 
@@ -137,15 +162,18 @@ std::vector<Landed> Loader::next_wave(const Pause& pause, size_t least) {
   std::vector<Landed> wave;
   for (int uses = 0; wave.size() < ready_.size() && uses < kWaveUses; uses += uses_[wave.back().expert]) {
     const int key = ready_[wave.size()];
-    wave.push_back({key % experts, slot_of_[key], slots_[slot_of_[key]]->memory});
-    if (!stays_[key % experts]) passing_.push_back(key);
+    const Slot& slot = *slots_[slot_of_[key]];
+    wave.push_back({key % experts, slot.number, slot.memory, slot.size});
+    if (!stays_[key % experts] || misplaced(key)) passing_.push_back(key);
   }
   ready_.erase(ready_.begin(), ready_.begin() + wave.size());
   return wave;
 }
 
 void Loader::recycle() {
-  for (int key : passing_) release(key / experts, key % experts);
+  std::erase_if(passing_, [&](int key) { return !stays_[key % experts] && (release(key / experts, key % experts), true); });
+  for (int key : passing_)
+    if (!move_home(key)) release(key / experts, key % experts);
   passing_.clear();
   feed();
 }
@@ -154,6 +182,8 @@ void Loader::settle() {
   if (reader_->forked()) return;
   for (const auto* keys : {&arriving_, &prefetched_})
     for (int key : *keys) abandon(key);
+  for (int key : ready_)
+    if (misplaced(key)) passing_.push_back(key);
   ready_.clear(), arriving_.clear(), prefetched_.clear(), missing_.clear(), predicted_.clear();
   reader_->wait([&] {
     return std::all_of(abandoned_.begin(), abandoned_.end(), [&](int slot) { return slots_[slot]->transfer.over(); });

@@ -13,6 +13,7 @@ using namespace firewing;
 #define CHECK(holds) ((holds) ? void() : (std::fprintf(stderr, "line %d: %s\n", __LINE__, #holds), std::abort()))
 
 constexpr int kPage = 64, kLayers = 3, kExperts = 12, kRecord = 700, kSecond = 512, kSlot = 1024;
+const std::vector<int64_t> kSizes{896, kSlot, 896};
 std::atomic<bool> faulty{false};
 
 uint8_t byte_at(int64_t offset) { return offset * 2654435761u >> 13; }
@@ -44,17 +45,18 @@ void check_bytes(int key, const uint8_t* memory) {
 // Returns how many visits failed.
 int visit_at_random(unsigned seed) {
   std::minstd_rand random(seed);
-  const int slots = 2 + random() % 20, share = (slots - 2) / kLayers;
+  const int slots = 2 + random() % 20, share = (slots - 2) / kLayers, small = 2 * share;
   std::vector<Run> runs;
   std::vector<int64_t> starts{0};
   for (int key = 0; key < kLayers * kExperts; ++key) {
     runs.insert(runs.end(), {run_of(key * kRecord, 400, 0, false), run_of(key * kRecord + 400, 300, kSecond, true)});
     starts.push_back(runs.size());
   }
-  std::vector<std::vector<uint8_t>> memory(slots, std::vector<uint8_t>(kSlot));
+  std::vector<std::vector<uint8_t>> memory;
+  for (int slot = 0; slot < slots; ++slot) memory.emplace_back(kSizes[slot >= small]);
   const auto reader = std::make_shared<Reader>(Reader::Settings{1 + int(random() % 6), 2, kPage, 2 * kPage, checksum, disk});
-  Loader loader(reader, kLayers, kExperts, runs, starts);
-  for (int slot = 0; slot < slots; ++slot) loader.add(slot, memory[slot].data());
+  Loader loader(reader, kLayers, kExperts, runs, starts, kSizes);
+  for (int slot = 0; slot < slots; ++slot) loader.add(slot, memory[slot].data(), memory[slot].size());
   const auto some = [&] {
     std::vector<int32_t> experts(1 + random() % 8);
     for (int32_t& expert : experts) expert = random() % kExperts;
@@ -85,11 +87,12 @@ int visit_at_random(unsigned seed) {
     loader.settle();
     int held = 0;
     for (int key = 0; key < kLayers * kExperts; ++key) {
+      if (loader.held[key]) CHECK((loader.slot_of(key / kExperts, key % kExperts) >= small) == (key / kExperts == 1));
       if (loader.held[key]) check_bytes(key, memory[loader.slot_of(key / kExperts, key % kExperts)].data());
       if (loader.held[key] && key / kExperts == layer) loader.release(layer, key % kExperts);
       held += loader.held[key];
     }
-    CHECK(held + loader.free_slots() == slots);
+    CHECK(held + int(loader.free().at(kSizes[0]).size() + loader.free().at(kSlot).size()) == slots);
   }
   if (seed % 2) reader->close();  // with prefetches in flight
   return failures;

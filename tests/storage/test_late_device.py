@@ -1,6 +1,7 @@
 """A GPU reads a slot some time after the work was queued. Until then the slot must not be refilled."""
 
 import time
+from dataclasses import replace
 from random import Random
 
 import mlx.core as mx
@@ -38,10 +39,11 @@ class LateDevice:
         self.work(max((n + 1 for n, (result, *_) in enumerate(self.queue) if id(result) in wanted), default=0))
 
 
-@pytest.mark.parametrize("slots", [1, 2, 5, 9, 16])
-def test_no_slot_is_refilled_while_queued_work_may_read_it(slots, disk, monkeypatch):
+@pytest.mark.parametrize("slots, widest", [(1, 1), (2, 1), (5, 1), (9, 1), (16, 1), (20, 2)])
+def test_no_slot_is_refilled_while_queued_work_may_read_it(slots, widest, disk, monkeypatch):
     """The routes do not depend on the layers before, so only the cache's own waits protect the slots."""
     store, random = read_weight_map(FIXTURES / "granite-small").expert_store(), np.random.default_rng(slots)
+    store = replace(store, sizes=[store.slot_bytes, widest * store.slot_bytes, store.slot_bytes])
     chance, preadv = Random(slots), disk[0]
     disk[0] = lambda *given: time.sleep(chance.random() ** 2 / 300) or preadv(*given)
     cache, device = ExpertCache(store, Reader()), LateDevice(random)

@@ -97,7 +97,7 @@ def seconds_per_read(engine: Engine, uses: Uses, count: int) -> float:
     engine.cache.resize(0)
     for file in engine.weight_map.catalog.statuses:
         drop_cached_pages(file)
-    lanes: deque[tuple[Slot, list[Any]]] = deque((Slot(store.slot_bytes), []) for _ in range(reader.threads))
+    lanes: deque[tuple[Slot, list[Any]]] = deque((Slot(max(store.sizes)), []) for _ in range(reader.threads))
     keys, start = uses.key[:count].tolist(), time.perf_counter()
     for key in [*keys, *[None] * len(lanes)]:
         slot, reads = lanes.popleft()

@@ -320,7 +320,7 @@ def memory_needed(weight_map: WeightMap, layers: Sequence[int]) -> int:
     kept = sum(4 * math.prod(spec.shape) for spec in matrices if spec.kind == "router")
     kept += len(layers) * TOKENS * weight_map.network.footprint.block_row
     layer = max(sum(map(weight_map.resident_bytes, paths)) for paths in parts)
-    experts = (LEAST_SLOTS + 8) * weight_map.expert_store().slot_bytes
+    experts = (LEAST_SLOTS + 8) * max(weight_map.expert_store().sizes)
     head = weight_map.resident_bytes("lm_head.weight")
     return 200_000_000 + 1000 * weight_map.network.vocab_size + head + layer + 4 * largest + kept + experts
 
