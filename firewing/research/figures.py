@@ -44,7 +44,7 @@ def _same_file(q4_k_m: bool) -> str:
 def _compact() -> str:
     names = ("q4", "compact 4.5", "compact 5.5", "compact 5.5 with exact prompts")
     records = {name: published(f"whole score of {name}") for name in names}
-    rows = [score_row(name, record) | {"commit": str(record.commit)[:7]} for name, record in records.items()]
+    rows = [{"pack": name} | score_row(record) | {"commit": str(record.commit)[:7]} for name, record in records.items()]
     return f"{table(rows).data}\n\n{floor_line(noise_floor()).strip()}"
 
 

@@ -69,9 +69,9 @@ def read_scores(model: str | None = None) -> dict[str, dict[str, Any]]:
     return {name: recorded_score(read_evidence(f"fidelity of {name}", model)) for name in (*SHIPPED, *IDEAS)}
 
 # %% ../../../nbs/research/quantization/scores.ipynb #80ab91c0
-def score_row(name: str, record: Evidence) -> dict[str, Any]:
+def score_row(record: Evidence) -> dict[str, Any]:
     (it,) = record.samples
-    row = {"pack": name, "bits": f"{it['bits']:.2f}", "tokens": f"{it['tokens']:,}"}
+    row = {"bits": f"{it['bits']:.2f}", "tokens": f"{it['tokens']:,}"}
     row["top-1"] = "{:.1%} ({:.1%} to {:.1%})".format(it["top1"], *it["top1_interval"])
     row["where clear"] = f"{it['clear_top1']:.1%}"
     return row | {"divergence": "{:.2g} ({:.2g} to {:.2g})".format(it["divergence_mean"], *it["divergence_interval"])}

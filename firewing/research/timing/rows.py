@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Row', 'OURS', 'Q4_K_M_AIMS', 'OWN_AIMS', 'Figure', 'figure', 'ratio', 'against_aim', 'aim_rows', 'speeds_of',
            'speed_rows', 'speedups', 'rates_of', 'leaders', 'peer_row', 'same_file_rows', 'own_format_table',
-           'beyond_memory_table', 'bound_rows', 'rounding_table', 'size_rows']
+           'each_peer_rows', 'beyond_memory_table', 'bound_rows', 'rounding_table', 'size_rows']
 
 # %% ../../../nbs/research/timing/rows.ipynb #855caf9a
 from collections.abc import Iterable, Mapping, Sequence
@@ -125,13 +125,17 @@ def own_format_table(record: Evidence) -> Any:
     return table(rows, record.caption)
 
 
-def beyond_memory_table(record: Evidence) -> Any:
+def each_peer_rows(record: Evidence) -> list[Row]:
     """Against each peer that ran in every turn."""
     rows = []
     for runs in grouped(record.samples, "work"):
         rates = rates_of(runs)
         rows += [peer_row(runs, OURS, name) for name in leaders(runs) if len(rates[name]) == len(rates[OURS])]
-    return table(rows, f"With {record.settings['free']} free. {record.caption}")
+    return rows
+
+
+def beyond_memory_table(record: Evidence) -> Any:
+    return table(each_peer_rows(record), f"With {record.settings['free']} free. {record.caption}")
 
 # %% ../../../nbs/research/timing/rows.ipynb #8c25cfb7
 def bound_rows(record: Evidence) -> list[Row]:
