@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['FirewingError', 'CheckpointError', 'BudgetError', 'RequestError', 'ContextTooLong', 'ContextOverBudget', 'ReadError',
-           'DeviceError', 'Cancelled', 'quoted', 'check_number', 'os_errors_as', 'device_errors']
+           'DeviceError', 'Cancelled', 'quoted', 'check_number', 'os_errors_as', 'naming', 'device_errors']
 
 # %% ../../nbs/base/errors.ipynb #130b5d0a
 from collections.abc import Iterator
@@ -70,6 +70,14 @@ def os_errors_as(error: type[FirewingError], failure: str) -> Iterator[None]:
         yield
     except OSError as cause:
         raise error(f"{failure}: {cause.strerror}.") from cause
+
+# %% ../../nbs/base/errors.ipynb #c8249688
+@contextmanager
+def naming(place: object, error: type[FirewingError] = RequestError) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as cause:
+        raise error(f"{place}: {cause}") from cause
 
 # %% ../../nbs/base/errors.ipynb #a6b9b0c0
 @contextmanager

@@ -19,7 +19,7 @@ import typer
 from ..api.model import Model, engine_of, load
 from ..api.unloaded import UnloadedModel
 from ..base.budget import Limit
-from ..base.errors import RequestError, quoted
+from ..base.errors import RequestError, naming, quoted
 from ..base.files import read_text
 from ..base.host import format_size, parse_size
 from ..chat.prompts import read_ids
@@ -44,12 +44,10 @@ def _passage(unloaded: UnloadedModel, file: Path, is_text: bool, budget: Limit) 
     if is_text and unloaded.prompter.tokenizer is None:
         raise RequestError(f"{unloaded.folder} has no tokenizer.json, so give token ids with --ids.")
     given = read_text(file, RequestError, reserve=budget.reserve) if is_text else read_ids(file, budget)
-    try:
+    with naming(file):
         ids = unloaded.prompt_ids(given, {"raw": True}, budget, to_run=True)
         check_length(unloaded.weight_map.network, len(ids), 0)
         return ids
-    except RequestError as cause:
-        raise RequestError(f"{file}: {cause}") from cause
 
 
 def record_files(

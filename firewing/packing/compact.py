@@ -23,7 +23,7 @@ from typing import IO, Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..base.errors import CheckpointError, RequestError
+from ..base.errors import CheckpointError, RequestError, naming
 from ..base.files import carried_file, parse_json, read_text
 from ..base.progress import Progress, no_progress
 from ..chat.prompts import MediaIds, Prompter
@@ -50,12 +50,10 @@ Texts = Sequence[Sequence[int]]
 def _conversation_ids(prompter: Prompter, line: str, where: str) -> list[int]:
     match parse_json(line, where, RequestError):
         case {"messages": [{}, *_] as messages, **others} if set(others) <= {"tools"}:
-            try:
+            with naming(where):
                 if not prompter.template:
                     return prompter.raw_ids("\n\n".join(message["content"] for message in plain_messages(messages)))
                 ids = prompter.ids(messages, tools=others.get("tools"), strftime_now=DAY.strftime)
-            except RequestError as cause:
-                raise RequestError(f"{where}: {cause}") from cause
             if not isinstance(ids, MediaIds):
                 return ids
     raise RequestError(f'{where} must be an object with "messages" of text, and perhaps "tools".')

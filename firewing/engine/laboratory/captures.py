@@ -21,7 +21,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
-from ...base.errors import FirewingError, os_errors_as, quoted
+from ...base.errors import FirewingError, RequestError, naming, os_errors_as, quoted
 from ...base.files import Finite, as_shape, atomic_file, parse_json
 from ..sampling import log_softmax
 from ..speculative import Lattice, greedy_path
@@ -126,13 +126,9 @@ class CaptureWriter:
                 file.write(_line(dict(kind="end", records=self.count)))
 
 # %% ../../../nbs/engine/laboratory/captures.ipynb #e205a082
-class _Fault(Exception):
-    """What is wrong with the line being read."""
-
-
 def _require(condition: Any, fault: str) -> None:
     if not condition:
-        raise _Fault(fault)
+        raise RequestError(f"{fault}.")
 
 
 class _Sizes(Struct):
@@ -150,7 +146,7 @@ def _check_metadata(record: dict[str, Any], where: str) -> None:
     try:
         json.dumps(record, allow_nan=False)
     except (ValueError, RecursionError):
-        raise _Fault("the metadata holds a number that is not finite, or is nested too deeply") from None
+        raise RequestError("the metadata holds a number that is not finite, or is nested too deeply.") from None
 
 # %% ../../../nbs/engine/laboratory/captures.ipynb #11b88c4a
 class _Scores(Struct):
@@ -249,7 +245,7 @@ def read_capture(path: Path) -> Capture:
     latest: dict[int, Cycle] = {}
     lanes: dict[int, set[int]] = {}
     for where, record in _records(path):
-        try:
+        with naming(where, CaptureError):
             _require(not ended, "something follows the end record, and captures cannot be joined")
             if not capture.metadata:
                 _check_metadata(record, where)
@@ -268,8 +264,6 @@ def read_capture(path: Path) -> Capture:
                 _require(record.get("kind") == "end", f"the kind is {quoted(record.get('kind'))}, not cycle or end")
                 _check_end(record.get("records"), capture, lanes, digest)
                 ended = True
-        except _Fault as fault:
-            raise CaptureError(f"{where}: {fault}.") from None
     if not ended:
         raise CaptureError(f"{path} {'has no end record, so it is incomplete' if capture.metadata else 'is empty'}.")
     return capture

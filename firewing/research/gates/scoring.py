@@ -10,7 +10,6 @@ import os
 import urllib.error
 import urllib.request
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ import numpy as np
 
 from ...api.model import Model, engine_of, unloaded_of
 from ...api.unloaded import UnloadedModel
-from ...base.errors import RequestError, quoted
+from ...base.errors import RequestError, naming, quoted
 from ...base.files import MAX_TEXT_BYTES, parse_json
 from ...base.progress import Progress, no_progress
 from ...chat.prompts import MediaIds, Prompter, checked_ids
@@ -183,18 +182,10 @@ def compare(completion: Completion, logits: Iterable[np.ndarray]) -> dict[str, l
     return rounded | {name: column.astype(int).tolist() for name, column in flags.items()}
 
 # %% ../../../nbs/research/gates/scoring.ipynb #69916626
-@contextmanager
-def _naming(case: Mapping[str, Any]) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as cause:
-        raise ScoreError(f"Case {quoted(case['id'])}: {cause}") from cause
-
-
 def checked_case(unloaded: UnloadedModel, case: Mapping[str, Any]) -> Completion:
     """A case's completion, if nothing that can be told without weights stops it from being scored."""
     unloaded.require_token_by_token("score")
-    with _naming(case):
+    with naming(f"Case {quoted(case['id'])}", ScoreError):
         completion = read_completion(case, unloaded.prompter.tokenizer, unloaded.prompter.vocabulary)
         prompt = prompt_ids(unloaded.prompter, case["request"])
         check_length(unloaded.weight_map.network, len(prompt), len(completion.ids) - 1)
@@ -214,7 +205,7 @@ def _tool_calls(unloaded: UnloadedModel, request: Request, prompt: list[int], id
 def score_case(model: Model, case: Mapping[str, Any]) -> dict[str, Any]:
     """The raw sample of one case."""
     prompter, request = unloaded_of(model).prompter, case["request"]
-    with _naming(case):
+    with naming(f"Case {quoted(case['id'])}", ScoreError):
         completion = read_completion(case, prompter.tokenizer, prompter.vocabulary)
         ours = prompt_ids(prompter, request)
         prompt = checked_ids(completion.prompt_ids or ours, prompter.vocabulary)
