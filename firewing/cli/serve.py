@@ -22,7 +22,7 @@ import typer
 from ..api.model import Model, giving_way
 from ..api.unloaded import UnloadedModel
 from ..base.budget import Limit
-from ..base.errors import RequestError, quoted
+from ..base.errors import RequestError, os_errors_as, quoted
 from ..base.host import format_size, install_command
 from ..base.progress import no_progress
 from .options import Json, KeepPrefixes, Memory, ModelName, ServeFlags, budget_of, split_flags
@@ -38,10 +38,8 @@ def listen(host: str, port: int, allowed: list[str], key: str | None) -> tuple[s
         raise RequestError(f"--allow-host is {quoted(wrong[0])}, but must be a name such as box.example.org, or *.")
     if not (bare := host.strip().strip("[]")):
         raise RequestError("--host is empty. Name an address, such as 127.0.0.1.")
-    try:
+    with os_errors_as(RequestError, f"Cannot listen on {quoted(bare)}, port {port}"):
         listener = socket.create_server((bare, port), family=socket.AF_INET6 if ":" in bare else socket.AF_INET)
-    except OSError as cause:
-        raise RequestError(f"Cannot listen on {quoted(bare)}, port {port}: {cause.strerror}.") from cause
     address, port, *_ = listener.getsockname()
     if not (local := ipaddress.ip_address(address).is_loopback) and not key:
         warnings.warn("Anyone who can reach this address can use the model. Set --api-key.", stacklevel=1)

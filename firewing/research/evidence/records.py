@@ -27,7 +27,7 @@ import psutil
 from msgspec import defstruct
 
 from ...base import files, host
-from ...base.errors import FirewingError, quoted
+from ...base.errors import FirewingError, os_errors_as, quoted
 from ...base.files import MAX_TEXT_BYTES, as_shape, project_root, read_object, settings
 from ...checkpoint.catalog import twin_kind
 from ...checkpoint.lock import check_identity, hub_origin, read_lock
@@ -232,11 +232,8 @@ def save_evidence(record: Evidence, folder: Path | None = None) -> Path:
 # %% ../../../nbs/research/evidence/records.ipynb #4ac23ea6
 def read_record(path: Path) -> Evidence:
     """The record in a file, if its bytes still have the SHA-256 that names it."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_TEXT_BYTES)
-    except OSError as cause:
-        raise EvidenceError(f"Cannot read the record {path}: {cause.strerror}.") from cause
+    with os_errors_as(EvidenceError, f"Cannot read the record {path}"), open(path, "rb") as file:
+        data = file.read(MAX_TEXT_BYTES)
     if hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest() != path.stem:  # git may change its one line end
         raise EvidenceError(f"{path} has been altered or renamed: its SHA-256 is not its name. Restore it.")
     fields = files.parse_json(data, path, EvidenceError)

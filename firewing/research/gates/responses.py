@@ -20,7 +20,7 @@ import numpy as np
 import zstandard
 
 from ...base.budget import SMALL, UNLIMITED, Budget
-from ...base.errors import FirewingError, quoted
+from ...base.errors import FirewingError, os_errors_as, quoted
 from ...base.files import atomic_file, parse_json, parsing_bytes, read_line
 from ...chat.tokenizer import Tokenizer
 
@@ -77,7 +77,7 @@ def read_lines(path: Path, budget: Budget = UNLIMITED) -> Iterator[tuple[str, di
     opener: Any = zstandard.open if path.suffix.lower() == ".zst" else open
     left, number = MAX_BYTES, 0
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with os_errors_as(ScoreError, f"Cannot read {path}"), opener(path, "rt", encoding="utf-8-sig") as file:
             while line := read_line(file, path, budget.reserve, left):
                 left, place = left - len(line), f"{path}, line {(number := number + 1)}"
                 if left < 0:
@@ -87,8 +87,6 @@ def read_lines(path: Path, budget: Budget = UNLIMITED) -> Iterator[tuple[str, di
                     if not isinstance(value := parse_json(line, place, ScoreError), dict):
                         raise ScoreError(f"{place} should be a JSON object. The file holds one a line.")
                     yield place, value
-    except OSError as cause:
-        raise ScoreError(f"Cannot read {path}: {cause.strerror}.") from cause
     except (UnicodeDecodeError, zstandard.ZstdError) as cause:
         raise ScoreError(f"{path} is not UTF-8 text, plain or compressed as .zst.") from cause
 
