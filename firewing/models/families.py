@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import mlx.nn as nn
 import numpy as np
@@ -28,11 +28,13 @@ Shape = tuple[int, ...]
 Shapes = dict[str, tuple[str, Shape]]  # name: (dtype, shape)
 
 
+@dataclass
 class BuiltIn:
     """A family's published models, without their weights."""
 
     published: Mapping[str, dict[str, Any]]  # the config of each, by its Hub id
-    narrow: dict[str, Any]  # changes to the first that make it small enough for a notebook
+    shapes: Callable[[Config], Shapes]  # every tensor of a checkpoint with such a config, under the release's names
+    narrow: ClassVar[dict[str, Any]]  # changes to the first that make it small enough for a notebook
 
     def config(self, layers: int | None = None, **changes: Any) -> dict[str, Any]:
         """The first model's config, or that of a few layers at real width. `changes` are to the language model."""
@@ -46,10 +48,6 @@ class BuiltIn:
             text |= {"layer_types": text["layer_types"][:layers]} if text.get("layer_types") else {}
         outer = {key: value for key, value in config.items() if key != "vision_config" or not layers}
         return outer | {"text_config": text | changes} if "text_config" in config else text | changes
-
-    def shapes(self, config: Config) -> Shapes:
-        """Every tensor of a checkpoint with such a config, under the release's names."""
-        raise NotImplementedError
 
     def deviation(self, name: str, shape: Shape) -> float:
         """The standard deviation of a tensor's random values."""

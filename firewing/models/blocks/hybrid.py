@@ -165,6 +165,7 @@ FIRST_MIXER = "model.language_model.layers.0.linear_attn."
 QUIET, CONTEXT, VALUE_TAPS = 0.03, 7.2, 1.4
 
 
+@dataclass
 class HybridBuiltIn(BuiltIn):
     router_norm: str  # the norm of a layer whose output the router reads
 

@@ -44,9 +44,18 @@ PUBLISHED |= {"text_config": {"model_type": "qwen4_exp_text", **TEXT}}
 PUBLISHED |= {"vision_config": VISION | {"out_hidden_size": TEXT["hidden_size"]}}
 
 # %% ../../../nbs/models/qwen4_exp/family.ipynb #2978b1c3
+def _shapes(config: Config) -> Shapes:
+    network, text = Qwen(config), text_settings(config)
+    shapes, count = stored_shapes(network, "model.language_model."), text.get("split_ngram_parts", 512)
+    for name in [name for name in shapes if name.endswith("ngram_embedding.weight")]:
+        (dtype, (rows, width)), stem = shapes.pop(name), name.removesuffix(".weight")
+        shapes |= {f"{stem}.shard_{n}.weight": (dtype, (rows // count, width)) for n in range(count)}
+    shapes |= stored_shapes(MtpHead(network), "mtp.") if text.get("mtp_num_hidden_layers") else {}
+    return shapes | tower_shapes(config)
+
+
 class QwenBuiltIn(HybridBuiltIn):
-    published, narrow = {"Qwen/Qwen3.8-Flash-Next": PUBLISHED}, NARROW
-    router_norm = "mlp_hyper_connection.hc_norm"
+    narrow = NARROW
 
     def cut(self, config: Config, layers: int | None = None, **changes: Any) -> dict[str, Any]:
         tables = [layer for layer in text_settings(config).get("ple_layer_ids") or () if layer <= (layers or layer)]
@@ -54,15 +63,6 @@ class QwenBuiltIn(HybridBuiltIn):
         if "vocab_size" in changes:
             few["eos_token_id"] = min(TEXT["eos_token_id"], changes["vocab_size"] - 1)
         return super().cut(config, layers, **few | changes)
-
-    def shapes(self, config: Config) -> Shapes:
-        network, text = Qwen(config), text_settings(config)
-        shapes, count = stored_shapes(network, "model.language_model."), text.get("split_ngram_parts", 512)
-        for name in [name for name in shapes if name.endswith("ngram_embedding.weight")]:
-            (dtype, (rows, width)), stem = shapes.pop(name), name.removesuffix(".weight")
-            shapes |= {f"{stem}.shard_{n}.weight": (dtype, (rows // count, width)) for n in range(count)}
-        shapes |= stored_shapes(MtpHead(network), "mtp.") if text.get("mtp_num_hidden_layers") else {}
-        return shapes | tower_shapes(config)
 
     def fixed_values(self, config: Config, shapes: Shapes, random: np.random.Generator) -> dict[str, np.ndarray]:
         c, values = qwen_config(config), super().fixed_values(config, shapes, random)
@@ -167,6 +167,6 @@ FAMILY = Family(
     head=Head("mtp.fc_hidden.", lambda target: Mtp(MtpHead(target))),
     tower=find_tower,
     parts=("mtp.", "visual."),
-    built_in=QwenBuiltIn(),
+    built_in=QwenBuiltIn({"Qwen/Qwen3.8-Flash-Next": PUBLISHED}, _shapes, router_norm="mlp_hyper_connection.hc_norm"),
     sampling=dict(temperature=1.0, top_k=20, top_p=0.95),  # as in the release's generation_config.json
 )
