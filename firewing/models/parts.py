@@ -94,11 +94,12 @@ class Affine(Linear):
 
 
 def project(x: mx.array, *layers: Linear) -> list[mx.array]:
-    """One input through the matrices of several linear layers."""
+    """One input through several linear layers."""
     for layer in layers:
         if layer.watch:
             layer.watch(x)
-    return linears(x, [layer.weight for layer in layers])
+    outputs = zip(layers, linears(x, [layer.weight for layer in layers]), strict=True)
+    return [y + layer.bias if isinstance(layer, Affine) else y for layer, y in outputs]
 
 
 class Embedding(nn.Module):

@@ -18,10 +18,8 @@ from ..config import Config, MoEConfig, read_config, require, require_settings
 from ..decoder import DecoderLayer, StandardDecoder
 from ..families import BuiltIn, ExpertStack, Family, Shapes, stored_shapes
 from ..gguf import INNER, GgufTensorMap, Settings, expert_names, rope_parameters, usual_config
-from ..parts import Affine, MoE, parameter, project
+from ..parts import Affine, MoE, parameter
 from ..rotary import Rotary, rope_settings
-from ...ops.fusing import fused
-from ...ops.rowwise import rope
 
 # %% ../../../nbs/models/gpt_oss/model.ipynb #0f06f7d6
 @dataclass(kw_only=True)
@@ -44,13 +42,6 @@ class SinkAttention(Attention):
     def __init__(self, c: GptOssConfig, window: int) -> None:
         super().__init__(c, window, Affine)
         self.sinks = parameter("vector", c.num_attention_heads)
-
-    @fused
-    def heads(self, x: mx.array, cos: mx.array, sin: mx.array) -> tuple[mx.array, ...]:
-        layers = self.q_proj, self.k_proj, self.v_proj
-        biased = (projected + layer.bias for projected, layer in zip(project(x, *layers), layers, strict=True))
-        q, k, v = (it.reshape(len(x), -1, self.width) for it in biased)
-        return rope(q, cos, sin), rope(k, cos, sin), v
 
 # %% ../../../nbs/models/gpt_oss/model.ipynb #0a86ac70
 class GptOssLayer(DecoderLayer):
