@@ -203,11 +203,6 @@ class State:
         del self.ids[count:]
         self.final = count
 
-    def snapshot(self) -> "State":
-        """An independent state. Memory is copied only when one of the two moves on."""
-        layers = [{name: copy.copy(memory) for name, memory in layer.items()} for layer in self.layers]
-        return State(layers, list(self.ids), self.final, self.capacity, self.position_shift)
-
 # %% ../../nbs/models/state.ipynb #0925e9aa
 class Pages(Protocol):
     def new_page(self, size: int) -> Any:

@@ -10,6 +10,7 @@ import firewing
 from firewing.api.model import engine_of
 from firewing.engine.generate import forward, prefill_passes
 from firewing.engine.memory_plan import MemoryPlan
+from firewing.engine.prefix_cache import rewound, snapshot_of
 from firewing.models.state import KVCache, kv_cache_of
 from firewing.ops.backend import ROUNDING, backends, cpu_kernels, using
 from firewing.packing.packer import pack
@@ -112,7 +113,8 @@ def test_steps_drafts_and_budgets_change_no_bit(name, kv_bits):
         with engine_of(model).borrowed():
             state = engine.network.new_state()
             for right, wrong in [(60, 0), (1, 0), (1, 0), (2, 3), (1, 5), (7, 0), (70, 0), (1, 0), (3, 1)]:
-                first, snapshot = len(state), state.snapshot()  # which the next write must leave alone
+                first = len(state)
+                snapshot = rewound(state, snapshot_of(state), take=False)  # which the next write must leave alone
                 streams = forward(engine, [*IDS[first : first + right], *[7] * wrong], state, bool(wrong)).streams
                 state.keep(first + right)
                 assert np.array_equal(engine.network.logits(streams[:right]), whole[first : first + right])
@@ -131,7 +133,7 @@ def test_decoding_from_captured_graphs_across_growth_and_snapshots_changes_no_bi
             list(prefill_passes(engine, IDS[:250], state := engine.network.new_state()))
             for position in range(250, 262):
                 if position % 4 == 0:  # a copy goes another way, and the first must not see that
-                    other = state.snapshot()
+                    other = rewound(state, snapshot_of(state), take=False)
                     found, _ = step(state, IDS[position]), step(other, 7)
                 else:
                     found = step(state, IDS[position])
