@@ -185,10 +185,8 @@ def test_a_decoded_expert_cannot_turn_compressed_without_a_read():
 
 
 def test_each_term_of_the_bound():
-    time = seconds(
-        Sizes(100, 10, 7), Bandwidths(disk=1, memory=50, compute=20, decode=5), passes=2, uses=6, reads=3, decodes=4
-    )
-    assert time == (21, 8, 13, (260 + 21 + 68) / 50)
+    time = seconds(Sizes(100, 10, 7), Bandwidths(disk=1, memory=20, decode=5), passes=2, uses=6, reads=3, decodes=4)
+    assert time == (21, 8, 13, (260 + 21 + 68) / 20)
     assert (time.overlapped, time.serial, time.limit) == (21, 42, "read")
 
 

@@ -20,7 +20,6 @@ class Bandwidths:
 
     disk: float
     memory: float
-    compute: float = math.inf  # of weights through the kernels, if that is slower than memory
     decode: float = math.inf  # of decompressed output
 
 
@@ -63,7 +62,7 @@ def seconds(sizes: Sizes, rates: Bandwidths, passes: float, uses: float, reads: 
     return Seconds(
         read=reads * sizes.stored / rates.disk,
         decode=decodes * sizes.expert / rates.decode,
-        compute=weights / min(rates.compute, rates.memory),
+        compute=weights / rates.memory,
         traffic=moved / rates.memory,
     )
 
