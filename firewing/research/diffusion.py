@@ -111,7 +111,6 @@ MEASURES = ("answer_hit", "hit_anywhere", "crossed", "stuck")
 
 def measure(text: str, answers: Sequence[str]) -> dict[str, bool]:
     """The verdicts on a reply, given with its channel tokens."""
-    text, answers = composed(text), list(map(composed, answers))
     parts = text.split(CLOSE)
     visible = " ".join(part.partition(OPEN)[0] for part in parts[1:] or parts)
     return {
