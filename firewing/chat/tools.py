@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..base.budget import UNLIMITED, Budget
-from ..base.errors import RequestError, quoted
+from ..base.errors import RequestError, quoted, typed
 from ..base.files import read_json, read_object
 
 Schema = dict[str, Any]
@@ -50,14 +50,8 @@ class Tool(NamedTuple):
     strict: bool = False  # whether a call must match the schema even when the model is free not to call
 
 
-def _flag(value: Any, name: str) -> bool | None:
-    if not isinstance(value, bool | None):
-        raise RequestError(f"{name} is {quoted(value)}, but must be true or false.")
-    return value
-
-
 def has_flag(tool: Mapping[str, Any], name: str) -> bool:
-    return any([_flag(place.get(name), name) for place in (tool, tool["function"])])
+    return any([typed(place, name, bool) for place in (tool, tool["function"])])
 
 
 SCHEMA_NAMES = ("parameters", "input_schema", "inputSchema", "schema", "parameters_json_schema", "parametersJsonSchema")
@@ -91,8 +85,8 @@ def checked_tools(tools: Any) -> dict[str, Tool]:
 # %% ../../nbs/chat/tools.ipynb #b7e9b454
 def with_defaults(function: dict[str, Any]) -> dict[str, Any]:
     schema = function.get("parameters")
-    typed = {"parameters": {"type": "object", **schema}} if schema else {}
-    return function | typed | {"description": function.get("description") or ""}
+    of_object = {"parameters": {"type": "object", **schema}} if schema else {}
+    return function | of_object | {"description": function.get("description") or ""}
 
 # %% ../../nbs/chat/tools.ipynb #9a1b32a6
 def _refuse_others(fields: Mapping[str, Any], known: str, where: str) -> None:
@@ -153,7 +147,7 @@ def checked_format(response_format: Any) -> Tool | None:
         _refuse_others(fields, "type json_schema schema strict name description", "response_format")
         if twice := [name for name in ("schema", "strict") if inner.get(name) not in (None, fields.get(name))]:
             raise RequestError(f"response_format gives {twice[0]} twice, with different values.")
-        strict = _flag(fields.get("strict"), "strict") is not False
+        strict = typed(fields, "strict", bool) is not False
         match given.get("type"), fields.get("schema"):
             case "text", schema if not schema:
                 return None

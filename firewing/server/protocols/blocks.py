@@ -12,11 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...base.errors import RequestError, quoted
+from ...base.errors import RequestError, quoted, typed
 from ...chat.tools import checked_choice, checked_tools
 from ...engine.reply import Piece, Reply
 from ..calls import as_written
-from ..protocol import Json, Protocol, typed
+from ..protocol import Json, Protocol
 
 # %% ../../../nbs/server/protocols/blocks.ipynb #517b73f6
 class History:

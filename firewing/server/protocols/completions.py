@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from ...base.errors import RequestError, check_number, quoted
+from ...base.errors import RequestError, check_number, quoted, typed
 from ...chat.template import UNREAD
 from ...chat.tokenizer import MAX_TOP_LOGPROBS, valid_unicode
 from ...engine.reply import Piece, Reply
@@ -25,7 +25,6 @@ from firewing.server.protocol import (
     media,
     parts_of,
     refuse_unsupported,
-    typed,
 )
 
 # %% ../../../nbs/server/protocols/completions.ipynb #3829c8e0

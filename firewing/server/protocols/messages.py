@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from ...base.errors import RequestError, quoted
+from ...base.errors import RequestError, quoted, typed
 from ...engine.reply import Piece, Reply
 from firewing.server.protocol import (
     EMPTY,
@@ -24,7 +24,6 @@ from firewing.server.protocol import (
     media,
     parts_of,
     refuse_unsupported,
-    typed,
 )
 from .blocks import Block, BlockProtocol, History, Toolbox, function, keep_reasoning
 from .completions import with_common_options

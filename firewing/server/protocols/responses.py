@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from ...base.errors import RequestError, quoted
+from ...base.errors import RequestError, quoted, typed
 from ...engine.reply import Reply
 from ..calls import INVALID
 from firewing.server.protocol import (
@@ -22,7 +22,6 @@ from firewing.server.protocol import (
     media,
     parts_of,
     refuse_unsupported,
-    typed,
 )
 from .blocks import Block, BlockProtocol, History, Toolbox, function, keep_reasoning
 from .completions import with_common_options
