@@ -21,15 +21,7 @@ from ..base.files import read_object, read_text
 from .calls import Message
 from .gguf import from_metadata
 from .parsers.table import MARKERS
-from firewing.chat.template import (
-    ChatTemplate,
-    Escape,
-    for_template,
-    media_parts,
-    named_tokens,
-    plain_messages,
-    read_template,
-)
+from .template import ChatTemplate, Escape, for_template, media_parts, plain_messages, read_template
 from firewing.chat.tokenizer import (
     CONTINUE,
     ESCAPE,
@@ -112,8 +104,8 @@ class Prompter:
         if is_gguf(folder):
             self.tokenizer, self.template, self.named = from_metadata(read_metadata(folder), folder, budget)
         else:
-            self.tokenizer, self.template = read_tokenizer(folder), read_template(folder)
-            self.named = named_tokens(folder)
+            self.tokenizer = read_tokenizer(folder)
+            self.template, self.named = read_template(folder)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

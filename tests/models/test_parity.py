@@ -59,5 +59,5 @@ def test_the_published_ngram_addresses(qwen_files):
 
 
 def test_the_targets_own_template(qwen_files):
-    text = read_template(qwen_files).render([{"role": "user", "content": "Hello"}], enable_thinking=False)
+    text = read_template(qwen_files)[0].render([{"role": "user", "content": "Hello"}], enable_thinking=False)
     assert text == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
