@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['LONGEST_MATCH', 'POSITIONS_KEPT', 'LOOKUP_TOKEN_BYTES', 'NgramIndex', 'PromptLookup', 'NetworkDrafter', 'MtpDrafter',
-           'sample_path', 'DFlashDrafter', 'DraftSource', 'own_catalogs', 'draft_sources', 'Drafters']
+           'sample_path', 'DFlashDrafter', 'DraftSource', 'draft_sources', 'Drafters']
 
 # %% ../../nbs/engine/drafters.ipynb #320d00fe
 import os
@@ -232,11 +232,6 @@ class DraftSource:
             else:
                 network = DFlash(self.catalog.config, target.network)
         return target.beside(self.catalog, network)
-
-
-def own_catalogs(sources: Sequence[DraftSource]) -> list[Catalog]:
-    """The catalogs of the drafters that have files of their own."""
-    return [source.catalog for source in sources if source.kind == "dflash" and source.catalog]
 
 # %% ../../nbs/engine/drafters.ipynb #97293e4f
 def draft_sources(draft: File | None, target: WeightMap, progress: Progress = no_progress) -> list[DraftSource]:

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..chat.output import OutputShape
 from ..chat.tokenizer import Tokenizer
-from .drafters import DraftSource, own_catalogs
+from .drafters import DraftSource
 from .engine import TOKENS_BETWEEN_FILE_CHECKS, Engine
 from .laboratory.controls import Controls
 from .memory_plan import NO_DRAFTING, PassDemand, pass_demand
@@ -227,7 +227,8 @@ def generate(engine: Engine, checked: TextRequest) -> Pieces:
     ids, controls, options, sources = checked.ids, checked.controls, checked.controls.options, checked.draft_sources
     max_tokens, top = options.get("max_tokens"), top_logprobs(options)
     sure = (max_tokens or 1) if controls.ids else 1
-    what, prefill_bytes = engine.begin(len(ids), sure, checked.media, own_catalogs(sources))
+    drafter_files = [source.catalog for source in sources if source.kind == "dflash" and source.catalog]
+    what, prefill_bytes = engine.begin(len(ids), sure, checked.media, drafter_files)
     reply = None if top is None else partial(logprob_bytes, top, engine.network.vocab_size, len(ids))
     drafter, longest = engine.drafters.admit(sources, options, len(ids) + sure, what, prefill_bytes, reply)
     may_stop_drafting = not options.keys() & {"draft", "draft_tokens", "force_windows"}
