@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from ..base.budget import UNLIMITED, Budget, Cancellable
-from ..base.errors import CheckpointError, FirewingError, RequestError
+from ..base.errors import CheckpointError, FirewingError, RequestError, naming
 from ..base.progress import Progress, no_progress
 from ..chat.gguf import from_metadata
 from ..chat.grammar import GrammarConstraint, ReasoningBudget, grammar_for, is_free, token_tree
@@ -137,10 +137,8 @@ def checked_gguf(catalog: Catalog) -> WeightMap:
 
 def _defaults(catalog: Catalog) -> tuple[GenerateOptions, frozenset[int]]:
     defaults, stop_ids = checkpoint_defaults(catalog.folder, catalog.config)
-    try:
+    with naming(f"{catalog.folder} recommends a setting that is impossible", CheckpointError):
         return defaults | checked_options({} if catalog.metadata is None else catalog.config["sampling"]), stop_ids
-    except RequestError as cause:
-        raise CheckpointError(f"{catalog.folder} recommends a setting that is impossible: {cause}") from cause
 
 # %% ../../nbs/api/unloaded.ipynb #0b40ecc0
 def _is_text(prompt: Prompt) -> bool:

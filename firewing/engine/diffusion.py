@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..base.errors import CheckpointError, RequestError, check_number
+from ..base.errors import CheckpointError, RequestError, check_number, naming
 from ..base.files import read_object
 from .options import checked_options
 from .sampling import finite
@@ -61,10 +61,8 @@ def default_settings(folder: Path, canvas: int) -> Settings:
     theirs = {"steps": "max_denoising_steps", "stability": "stability_threshold", "confidence": "confidence_threshold"}
     given = {name: generation.get(theirs.get(name, name)) for name in (*theirs, "t_max", "t_min")}
     given["entropy_bound"] = sampler.get("entropy_bound")
-    try:
+    with naming(file, CheckpointError):
         return Settings(canvas, **{name: value for name, value in given.items() if value is not None})
-    except RequestError as cause:
-        raise CheckpointError(f"{file}: {cause}") from cause
 
 # %% ../../nbs/engine/diffusion.ipynb #140fe8e6
 SHARED = ("max_tokens", "temperature", "seed", "stop", "ignore_eos", "trace", "observer", "cancelled", "parse_special")

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from ..base.errors import CheckpointError, RequestError, check_number, quoted
+from ..base.errors import CheckpointError, RequestError, check_number, naming, quoted
 from ..base.files import read_object
 from ..chat.template import thinking_options
 from ..chat.tokenizer import MAX_TOP_LOGPROBS, valid_unicode
@@ -187,10 +187,8 @@ def checkpoint_defaults(folder: Path, config: Mapping[str, Any]) -> tuple[Genera
     given = {it.name: stated.get(it.name, advice.get(it.name)) for it in fields(Sampling)}
     if not stated.get("do_sample", advice):
         given["temperature"] = 0
-    try:
+    with naming(file if generation else folder / "config.json", CheckpointError):
         for token in (ids := ids if isinstance(ids, list) else [ids]):
             check_number("eos_token_id", token, 0, 2**31, whole=True)
         options = checked_options(given | {"stop": generation.get("stop_strings", generation.get("stop"))})
-    except RequestError as cause:
-        raise CheckpointError(f"{file if generation else folder / 'config.json'}: {cause}") from cause
     return {"temperature": 1.0, **options}, frozenset(ids)
