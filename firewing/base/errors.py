@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['KIND_NAMES', 'FirewingError', 'CheckpointError', 'BudgetError', 'RequestError', 'ContextTooLong', 'ContextOverBudget',
-           'ReadError', 'DeviceError', 'Cancelled', 'quoted', 'check_number', 'typed', 'os_errors_as', 'naming',
-           'device_errors']
+           'ReadError', 'DeviceError', 'Cancelled', 'too_long', 'quoted', 'check_number', 'typed', 'os_errors_as',
+           'naming', 'device_errors']
 
 # %% ../../nbs/base/errors.ipynb #130b5d0a
 from collections.abc import Iterator, Mapping
@@ -50,6 +50,11 @@ class DeviceError(FirewingError):
 
 class Cancelled(FirewingError):
     """A request was stopped by its `cancelled` function."""
+
+# %% ../../nbs/base/errors.ipynb #d1b33ee2
+def too_long(what: str, tokens: int, limit: int) -> ContextTooLong:
+    cause = f"The context is too long for this model: {what}, and it holds {limit:,} tokens in all."
+    return ContextTooLong(f"{cause} Shorten the prompt.", tokens, limit)
 
 # %% ../../nbs/base/errors.ipynb #4db273bc
 def quoted(value: object, limit: int = 120) -> str:

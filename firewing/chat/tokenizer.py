@@ -20,7 +20,7 @@ from typing import Any
 import tokenizers
 
 from ..base.budget import UNLIMITED, Budget
-from ..base.errors import CheckpointError, ContextTooLong, RequestError
+from ..base.errors import CheckpointError, RequestError, too_long
 from ..base.files import read_text
 
 # %% ../../nbs/chat/tokenizer.ipynb #e5f8bff7
@@ -254,9 +254,4 @@ def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int | None, bu
         if taken >= LEAST_SAMPLE and (estimate := count * len(starts) // taken) <= FAR * context:
             return
         if taken >= LEAST_SAMPLE and count > context:
-            raise ContextTooLong(
-                f"The context is too long for this model: a prompt of about {estimate:,} tokens, and it holds "
-                f"{context:,} tokens in all. Shorten the prompt.",
-                estimate,
-                context,
-            )
+            raise too_long(f"a prompt of about {estimate:,} tokens", estimate, context)

@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..base.errors import Cancelled, ContextTooLong, DeviceError, FirewingError, RequestError, device_errors
+from ..base.errors import Cancelled, DeviceError, FirewingError, RequestError, device_errors, too_long
 from ..base.progress import Progress, Tracker, no_progress
 from ..checkpoint.catalog import Catalog, require_unchanged
 from .drafters import Drafters
@@ -43,12 +43,7 @@ def describe_context(prompt: int, answer: int) -> str:
 def check_length(network: Decoder, prompt: int, answer: int) -> None:
     """Refuse a context that the model has no positions for."""
     if prompt + answer > (longest := network.rotary.longest_context):
-        raise ContextTooLong(
-            f"The context is too long for this model: {describe_context(prompt, answer)}, and it holds "
-            f"{longest:,} tokens in all. Shorten the prompt.",
-            prompt + answer,
-            longest,
-        )
+        raise too_long(describe_context(prompt, answer), prompt + answer, longest)
 
 # %% ../../nbs/engine/engine.ipynb #17c71a97
 class Engine:
