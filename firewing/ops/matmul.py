@@ -72,6 +72,8 @@ def matrix_rows(weight: Matrix, ids: mx.array) -> mx.array:
         return kernels.matrix_rows(weight.native, ids)
     if not ids.size:
         return mx.zeros((0, weight.encoding.cols))
+    if (size := _row_bytes(weight)) > 4 * weight.encoding.cols and ids.size > chunk_length(size):
+        return in_chunks(lambda some: matrix_rows(weight, ids[some]), ids.size, size)
     return launch_rows(weight, ids) if dequantizes(weight) else weight.values(ids).astype(mx.float32)
 
 # %% ../../nbs/ops/matmul.ipynb #73120cc7

@@ -159,7 +159,10 @@ def test_the_mlx_backend_decodes_within_the_four_queues_of_the_memory_plan(name)
     mx.reset_peak_memory()
     with using("mlx"), queue_limit(2**20):
         mx.eval(linear(mx.ones((1, 1024)), matrix), combine_rows(mx.ones((1, 1024)), matrix))
+        assert mx.get_peak_memory() - before <= 4 * 2**20
+        rows = np.array(matrix_rows(matrix, mx.arange(1023, -1, -4)))
     assert mx.get_peak_memory() - before <= 4 * 2**20
+    assert np.array_equal(rows, matrix.values()[::-4])
 
 
 def in_fours(items):
