@@ -9,7 +9,7 @@ __all__ = ['FORMAT_TABLE', 'PLAIN_TYPES', 'SLACK_BYTES', 'Rows', 'MICROSCALED', 
 # %% ../../nbs/ops/weights.ipynb #2962a6d8
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -55,15 +55,7 @@ class Encoding:
     @property
     def native(self) -> tuple[Any, ...]:
         """As the CPU kernels take it."""
-        return (
-            self.format,
-            self.rows,
-            self.cols,
-            self.bits,
-            self.group,
-            self.scale_format,
-            packed_code_book(self.format),
-        )
+        return *astuple(self), packed_code_book(self.format)
 
     def tiles(self, weights: int) -> list[slice]:
         """Ranges of rows that are small enough to dequantize at once."""
