@@ -27,9 +27,11 @@ from ...storage.reader import Slot
 # %% ../../../nbs/research/caching/schedule.ipynb #9f8f997b
 def fitting_slots(engine: Engine, slots: int, demand: PassDemand) -> int:
     """These slots, or one for every expert if that is fewer. They must fit in the budget."""
-    if (most := engine.memory.plan.slots(demand)) < (slots := min(slots, engine.memory.plan.all_slots)):
-        size = format_size(most * engine.cache.store.slot_bytes)
-        raise BudgetError(f"The budget leaves {size} for the cache, or {most:,} slots. Ask for no more.")
+    plan, store = engine.memory.plan, engine.cache.store
+    slots, planned = min(slots, plan.all_slots), plan.slots(demand)
+    spare = store.top * (min(slots, planned) < plan.all_slots)  # as many as any backend has in decoding
+    if (most := store.shares(min(slots, planned), spare, room := planned * store.slot_bytes)[1].total()) < slots:
+        raise BudgetError(f"The budget leaves {format_size(room)} for the cache, or {most:,} slots. Ask for no more.")
     return slots
 
 
