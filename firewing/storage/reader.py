@@ -28,6 +28,7 @@ import numpy as np
 from ..base.errors import ReadError
 from ..base.host import ON_MAC, format_size
 from ..ops.backend import extension
+from ..ops.weights import SLACK_BYTES
 
 # %% ../../nbs/storage/reader.ipynb #77393653
 PAGE = max(4096, mmap.PAGESIZE)
@@ -57,15 +58,15 @@ HUGE_FROM = 256 * 1024
 class Slot:
     """`size` page-aligned bytes, which begin at `start` in `buffer`."""
 
-    OVERHEAD = 3 * PAGE  # alignment, the kernels' slack, and the allocator's own page
+    OVERHEAD = 2 * PAGE  # one for the allocator's header and alignment, and one for the kernels' slack
 
     def __init__(self, size: int) -> None:
         if size >= 2**31 - 2 * PAGE:
             raise ReadError(f"A matrix or an expert takes {format_size(size)}, over the limit of 2GiB. Quantize it.")
         if size >= HUGE_FROM and extension():
-            self.buffer = extension().huge_zeros(size + 2 * PAGE)
+            self.buffer = extension().huge_zeros(size + PAGE + SLACK_BYTES)
         else:
-            self.buffer = mx.zeros(size + 2 * PAGE, mx.uint8, stream=mx.cpu)  # a GPU would have to be waited for
+            self.buffer = mx.zeros(size + PAGE + SLACK_BYTES, mx.uint8, stream=mx.cpu)  # a GPU would need a wait
         whole = np.array(self.buffer, copy=False)
         self.start = -whole.ctypes.data % PAGE
         self.padded = whole[self.start :]  # with the slack

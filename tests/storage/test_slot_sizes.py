@@ -1,5 +1,6 @@
 """Layers whose experts differ in size share one cache, which wastes little and keeps its budget."""
 
+import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,17 +10,19 @@ import numpy as np
 import pytest
 from ggufs import GGUF, rewritten
 
+from firewing.base.errors import BudgetError
 from firewing.engine.engine import Engine
 from firewing.engine.generate import forward, prefill_passes
 from firewing.engine.memory import plan_memory
 from firewing.engine.memory_plan import PassDemand, longest_context
 from firewing.loading.weight_map import read_weight_map
 from firewing.ops.backend import cpu_kernels, using
-from firewing.ops.weights import Encoding
+from firewing.ops.weights import SLACK_BYTES, Encoding
 from firewing.planning.speed import measure_rates, token_cost
+from firewing.research.caching.schedule import fitting_slots
 from firewing.storage.cache import ExpertCache
 from firewing.storage.policy import top_scoring
-from firewing.storage.reader import PAGE, Extent, Reader, Slot
+from firewing.storage.reader import HUGE_FROM, PAGE, Extent, Reader, Slot
 from firewing.storage.records import ExpertStore, Record, Stored
 
 IDS, EXPERTS, TOP = np.random.default_rng(0).integers(0, 320, 40).tolist(), 6, 2
@@ -132,6 +135,24 @@ def test_a_full_cache_gives_way_in_bytes(mixed, cause, monkeypatch):
             cache.begin(layer, np.arange(8)[None])
             list(cache.waves(layer))
         assert 10 * plan.slot < cache.bytes <= 12 * plan.slot
+
+
+def test_an_experiment_gets_as_many_slots_as_it_is_offered(mixed):
+    with closing(Engine(read_weight_map(mixed))) as engine:
+        memory, plan, demand = engine.memory, engine.memory.plan, PassDemand()
+        assert fitting_slots(engine, 99, demand) == 24
+        memory.plan = replace(plan, budget=plan.peak(demand) - 12 * plan.slot)
+        with pytest.raises(BudgetError) as refusal:
+            fitting_slots(engine, 99, demand)
+        memory.slot_limit = fitting_slots(engine, int(re.search(r"(\d+) slots", str(refusal.value))[1]), demand)
+        memory.resize_for(demand)
+        assert engine.cache.capacity == memory.slot_limit >= 10
+
+
+@pytest.mark.parametrize("size", [PAGE, HUGE_FROM])
+def test_a_slot_has_its_slack_within_the_overhead_that_is_planned(size):
+    slot, allocators_header = Slot(size), 64
+    assert size + SLACK_BYTES <= len(slot.padded) and slot.buffer.nbytes + allocators_header <= size + Slot.OVERHEAD
 
 
 def test_the_plan_counts_real_bytes(mixed):
