@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['INDEX_FILE', 'SINGLE_FILE', 'TWIN_KEY', 'read_index', 'indexed_in', 'shards_among', 'read_shards', 'shards_in',
-           'read_tensors', 'Catalog', 'twin_kind', 'read_catalog', 'changed_files', 'require_unchanged']
+           'has_weights', 'Catalog', 'twin_kind', 'read_catalog', 'changed_files', 'require_unchanged']
 
 # %% ../../nbs/checkpoint/catalog.ipynb #3363dd93
 import os
@@ -83,11 +83,10 @@ def shards_in(folder: Path) -> list[Path]:
     return [folder / name for name in shards_among([it.name for it in folder.glob("*")], indexed_in(folder))]
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Every tensor of a folder."""
-    if (shards := shards_in(folder)) == [folder / SINGLE_FILE] and not os.path.lexists(shards[0]):
-        raise CheckpointError(f"{folder}: {SINGLE_FILE} is missing. Firewing reads only safetensors and GGUF weights.")
-    return read_shards(shards)
+def has_weights(folder: Path) -> bool:
+    """Whether a checkpoint's config and shards are all there, by their names alone."""
+    names_shards = (folder / INDEX_FILE).exists() or (folder / SINGLE_FILE).exists()
+    return names_shards and all(file.exists() for file in (folder / "config.json", *shards_in(folder)))
 
 # %% ../../nbs/checkpoint/catalog.ipynb #062f94ea
 @dataclass(frozen=True)
@@ -122,9 +121,10 @@ def read_catalog(folder: Path, *, check_drift: bool = True) -> Catalog:
         return Catalog(folder, {}, {tensor.name: tensor for tensor in listed}, statuses, metadata)
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{folder} is not a checkpoint: config.json is missing.")
-    config, tensors = read_object(folder / "config.json", CheckpointError), read_tensors(folder)
-    shards = sorted({tensor.file for tensor in tensors.values()})
-    return Catalog(folder, config, tensors, {shard.absolute(): _status(shard) for shard in shards})
+    config, shards = read_object(folder / "config.json", CheckpointError), shards_in(folder)
+    if shards == [folder / SINGLE_FILE] and not os.path.lexists(shards[0]):
+        raise CheckpointError(f"{folder}: {SINGLE_FILE} is missing. Firewing reads only safetensors and GGUF weights.")
+    return Catalog(folder, config, read_shards(shards), {shard.absolute(): _status(shard) for shard in shards})
 
 # %% ../../nbs/checkpoint/catalog.ipynb #d3f2807e
 def _is_changed(then: os.stat_result | None, now: os.stat_result | None) -> bool:

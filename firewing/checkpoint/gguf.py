@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['MAX_HEADER_BYTES', 'MAX_ITEMS', 'MAX_KEYS', 'MAX_TENSORS', 'buffered', 'MAX_PARTS', 'PART', 'READ_TYPES', 'Gguf',
            'parse_gguf', 'read_metadata', 'is_gguf', 'parts_of', 'refuse_gguf', 'home_of', 'read_gguf',
-           'releases_among', 'label_of', 'labels_of', 'matching', 'choose_release', 'check_readable']
+           'releases_among', 'releases_in', 'label_of', 'labels_of', 'matching', 'choose_release', 'check_readable']
 
 # %% ../../nbs/checkpoint/gguf.ipynb #f733b25f
 import math
@@ -201,6 +201,11 @@ def releases_among(names: Iterable[str]) -> list[str]:
     """The first file of each model, given paths within a folder or a repository."""
     models = (name for name in names if name.lower().endswith(".gguf") and _is_model(name))
     return sorted({parts_of(Path(name))[0].as_posix() for name in models})
+
+
+def releases_in(folder: Path) -> list[str]:
+    files = (file for depth in range(3) for file in folder.glob("*/" * depth + "*.[gG][gG][uU][fF]"))
+    return releases_among(file.relative_to(folder).as_posix() for file in files if file.is_file())
 
 
 def label_of(release: str) -> str:

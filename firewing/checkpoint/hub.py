@@ -90,11 +90,8 @@ def _presumed_listing(snapshot: Path, present: set[str], indexed: set[str], offl
                 return set(map(str, files))
     usual = TOKENIZER_FILES | indexed | (set() if SINGLE_FILE in present else {INDEX_FILE})
     if offline:
-        settings = (
-            read_object(snapshot / "tokenizer_config.json", CheckpointError)
-            if "tokenizer_config.json" in present
-            else {}
-        )
+        file = snapshot / "tokenizer_config.json"
+        settings = read_object(file, CheckpointError) if file.name in present else {}
         usual -= {"generation_config.json", *["chat_template.jinja"] * ("chat_template" in settings)}
     return present | {it for it in usual if not (snapshot.parents[1] / ".no_exist" / snapshot.name / it).exists()}
 
@@ -155,13 +152,11 @@ class Listing:
         self.hub, self.repository, self.revision, self.commit = hub, repository, revision, info.sha
         self.cached, self.files = cache_folder(repository), dict[str, PublishedFile]()
         self.snapshot = self.cached / "snapshots" / self.commit
+        self._url = partial(hub.hf_hub_url, repository, revision=self.commit)
         self.listed = {file.rfilename: file for file in info.siblings or []}
         top_level = [name for name in self.listed if "/" not in name]
         self.small_files = [name for name in top_level if name.endswith((".json", ".jinja"))]
         self.has_checkpoint = "config.json" in self.listed and any(it.endswith(".safetensors") for it in top_level)
-
-    def _url(self, name: str) -> str:
-        return self.hub.hf_hub_url(self.repository, name, revision=self.commit)
 
     def _published(self, name: str) -> PublishedFile:
         if (file := self.listed.get(name)) is None:
@@ -204,12 +199,10 @@ class Listing:
     def _blob(self, name: str) -> Path:
         return self.cached / "blobs" / self.files[name].digest
 
-    def _is_cached(self, name: str) -> bool:
-        return (self.snapshot / name).exists() or self._blob(name).exists()
-
     def missing_bytes(self, name: str) -> int:
-        arrived = begun.stat().st_size if (begun := unfinished(self._blob(name))).exists() else 0
-        return 0 if self._is_cached(name) else max(0, self.files[name].size - arrived)
+        blob = self._blob(name)
+        arrived = begun.stat().st_size if (begun := unfinished(blob)).exists() else 0
+        return 0 if blob.exists() or (self.snapshot / name).exists() else max(0, self.files[name].size - arrived)
 
     def _require_hash(self, name: str, path: Path, *copies: Path) -> None:
         if not self.files[name].matches(path):

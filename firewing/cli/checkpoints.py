@@ -17,7 +17,8 @@ from ..checkpoint.catalog import read_catalog
 from ..checkpoint.gguf import refuse_gguf
 from ..checkpoint.lock import Lock, lock_folder, verify_folder
 from ..checkpoint.manifest import is_pack, read_manifest
-from ..checkpoint.sources import is_absent_target, locate, outside_stores
+from ..checkpoint.sources import is_absent_target, locate
+from ..checkpoint.stores import outside_stores
 from .options import Json, Memory, ModelArgument, Norms, budget_of
 from .terminal import print_json, print_result, progress_bar, say
 from ..loading import twins
@@ -43,10 +44,8 @@ def census_table(found: Census) -> str:
 def census(model: ModelArgument = None, json: Json = False) -> None:
     """Count tensors, parameters and bytes by component, from the headers alone."""
     described = is_absent_target(model)
-    catalog, packed = (
-        twins.target_catalog() if described else translated(read_catalog(locate(model, fetch=False))),
-        None,
-    )
+    catalog = twins.target_catalog() if described else translated(read_catalog(locate(model, fetch=False)))
+    packed = None
     if is_pack(catalog.folder):
         catalog, packed = open_layout(catalog).catalog, sum(tensor.nbytes for tensor in catalog.tensors.values())
     found, kind = take_census(catalog), packed and read_manifest(catalog.folder).kind

@@ -21,11 +21,12 @@ from ..base.host import disk_reserve, footprint, format_size, free_bytes, return
 from ..base.progress import Progress, no_progress
 from ..checkpoint import sources
 from ..checkpoint.catalog import Catalog, read_catalog, twin_kind
-from ..checkpoint.gguf import home_of, is_gguf, labels_of, read_metadata
+from ..checkpoint.gguf import home_of, is_gguf, labels_of, read_metadata, releases_in
 from ..checkpoint.hub import cache_folder, listing_of, missing_files, unfinished
 from ..checkpoint.lock import hub_origin, list_files
 from ..checkpoint.manifest import is_pack, read_manifest, remembered_packs
-from ..checkpoint.sources import NotDownloaded, incomplete, is_absent_target, locate, parse_hub_id, releases_in
+from ..checkpoint.sources import NotDownloaded, incomplete, is_absent_target, locate, parse_hub_id
+from ..checkpoint.stores import StoredModel, stored_models
 from ..engine.denoise import step_bytes
 from ..engine.diffusion import default_settings
 from ..engine.memory import plan_memory
@@ -63,12 +64,15 @@ def _shortest(name: str, commit: str, location: Path) -> str:
     return f"{name}@{commit}"
 
 
-def _in_the_cache() -> Iterator[tuple[Path, str]]:
-    for snapshot in sorted(cache_folder("").parent.glob("models--*/snapshots/*")):
-        repository = sources.repository_of(snapshot.parents[1])
-        names = {snapshot / it: f"{repository}:{label}" for it, label in labels_of(releases_in(snapshot)).items()}
-        for location, name in (({snapshot: repository} if _is_ours(snapshot) else {}) | names).items():
-            yield location, _shortest(name, snapshot.name, location)
+def _in_the_cache() -> Iterator[StoredModel]:
+    for cached in sorted(cache_folder("").parent.glob("models--*")):
+        repository = sources.repository_of(cached)
+        for snapshot in sorted(cached.glob("snapshots/*")):
+            names = {snapshot / it: f"{repository}:{label}" for it, label in labels_of(releases_in(snapshot)).items()}
+            for location, name in (({snapshot: repository} if _is_ours(snapshot) else {}) | names).items():
+                yield StoredModel(_shortest(name, snapshot.name, location), location)
+        for file in cached.glob(unfinished(Path("blobs/*")).as_posix()):
+            yield StoredModel(repository, file, "A download is unfinished. Pull it again to resume.")
 
 # %% ../../nbs/planning/plan.ipynb #4d59c9c5
 @dataclass(frozen=True)
@@ -106,19 +110,11 @@ def examined(location: Path, name: str, problem: str | None = None) -> Found:
     return Found(name, location, size, "GGUF" if is_gguf(location) else kind, family, weight_map.layout.mode)
 
 
-def _unfinished() -> Iterator[Found]:
-    for cached in sorted(cache_folder("").parent.glob("models--*")):
-        if size := sum(file.stat().st_size for file in cached.glob(unfinished(Path("blobs/*")).as_posix())):
-            problem = "A download is unfinished. Pull it again to resume."
-            yield Found(sources.repository_of(cached), cached, size, problem=problem)
-
-
 def inventory(folders: Sequence[Path] = ()) -> list[Found]:
     """The models in the Hub's cache and the stores, the packs that were made here, and those in or below `folders`."""
     others = [*remembered_packs(), *(it for folder in folders for it in _within(folder.expanduser().resolve()))]
-    named, stored = {it: str(it) for it in others} | dict(_in_the_cache()), sources.stored_models().values()
-    found = [examined(*entry) for entry in named.items()] + [examined(it.path, it.name, it.problem) for it in stored]
-    return [*found, *_unfinished()]
+    places = {it: StoredModel(str(it), it) for it in others} | {it.path: it for it in _in_the_cache()}
+    return [examined(it.path, it.name, it.problem) for it in (*places.values(), *stored_models().values())]
 
 # %% ../../nbs/planning/plan.ipynb #fa857ca6
 class Subject(NamedTuple):
@@ -150,14 +146,14 @@ def _on_the_hub(source: str, progress: Progress, norms: str) -> Subject:
 
 
 def _subject(source: str | None, progress: Progress, norms: str, precision: str, kv_bits: int | None) -> Subject:
-    if source and is_absent_target(source):
+    source = setting("model", "default") if source is None else source
+    if is_absent_target(source):
         subject = _built_in(source)
     else:
         try:
             it = UnloadedModel(path := locate(source, fetch=False), norms=norms, precision=precision, kv_bits=kv_bits)
-            return Subject(hub_origin(path)[0] or str(source), it.weight_map, size_on_disk(path), 0, home_of(path), it)
+            return Subject(hub_origin(path)[0] or source, it.weight_map, size_on_disk(path), 0, home_of(path), it)
         except NotDownloaded:
-            source = source or setting("model", "default")
             subject = _on_the_hub(source, progress, "shifted" if norms == "auto" else norms)
     subject.weight_map.set_precision(precision, kv_bits)
     return subject

@@ -17,11 +17,13 @@ import firewing
 from firewing.base.errors import CheckpointError
 from firewing.base.files import setting
 from firewing.checkpoint import sources
-from firewing.checkpoint.sources import NotDownloaded, is_absent_target, locate, parse_hub_id, stored_models
+from firewing.checkpoint.sources import NotDownloaded, is_absent_target, locate, parse_hub_id
+from firewing.checkpoint.stores import stored_models
 from firewing.cli.main import main
 
 GRANITE, LIBRARY = (GGUF / "granite.gguf").read_bytes(), "registry.ollama.ai/library"
 MLX = sorted((FIXTURES / "mlx/qwen35-small").iterdir())
+WHOLE = sorted((FIXTURES / "granite-small").iterdir())  # with a tokenizer and a template
 
 
 @pytest.fixture
@@ -31,7 +33,7 @@ def home(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(folder))
     monkeypatch.delenv("LMSTUDIO_HOME")
     monkeypatch.delenv("OLLAMA_MODELS")
-    monkeypatch.setattr(sources, "OLLAMA_SERVICE", str(tmp_path / "service"))
+    monkeypatch.setattr("firewing.checkpoint.stores.OLLAMA_SERVICE", str(tmp_path / "service"))
     monkeypatch.setattr(sources, "listing_of", lambda *_: pytest.fail("The Hub was asked."))
     return home
 
@@ -77,7 +79,7 @@ def test_every_listed_name_runs_and_nothing_in_the_stores_changes(home, stores, 
         assert run("plan", name, "--machine", "m1-mini-16gb")["model"] == name
         with firewing.load(name) as model:
             assert model.generate([1, 2, 3], max_tokens=1).mode == "modified"
-    assert run("pack", mlx, tmp_path / "pack")["mode"] and run("pull", "someone/m-MLX-4bit")["family"]
+    assert run("pack", mlx, tmp_path / "pack")["mode"]
     (link := tmp_path / "link").symlink_to(ollama)
     for command in (["lock", blob, "--output"], ["pack", mlx], ["twin"]):
         for place in (studio / "someone/m-MLX-4bit/new", link / "new"):
@@ -192,24 +194,56 @@ def test_ollamas_names_and_stores(stores, tmp_path, monkeypatch):
 
 def test_a_name_without_a_prefix_means_the_cache_then_lm_studio_then_ollama(stores, tmp_path):
     name, file = "someone/m:Q4_K_M", dict(named=("granite", "m-Q4_K_M"))
-    namesake = in_ollama(stores[1], "registry.ollama.ai/someone/m/Q4_K_M", b"not from the Hub")
-    assert locate(name) == namesake
-    with pytest.raises(NotDownloaded):
-        locate(f"hf.co/{name}", fetch=False)
+    namesake = in_ollama(stores[1], "registry.ollama.ai/someone/m/Q4_K_M", GRANITE + b"not from the Hub")
+    for hub_id in (name, f"hf.co/{name}"):
+        with pytest.raises(NotDownloaded):
+            locate(hub_id, fetch=False)
     assert in_ollama(stores[1], "huggingface.co/someone/m/Q4_K_M", GRANITE) == locate(name) == locate(f"hf.co/{name}")
     folder = in_lm_studio(stores[0], "someone/m", GGUF / "granite.gguf", **file)
     assert locate(name) == locate("someone/m") == folder / "m-Q4_K_M.gguf"
     shutil.copy(GGUF / "granite.gguf", folder / "m-Q8_0.gguf")
-    with pytest.raises(CheckpointError, match="one of:\n  lmstudio:someone/m:Q4_K_M\n  lmstudio:someone/m:Q8_0"):
+    with pytest.raises(CheckpointError, match="one of:\n  someone/m:Q4_K_M\n  someone/m:Q8_0"):
         locate("someone/m")
     cached = in_lm_studio(tmp_path / "hub", "models--someone--m/snapshots/1", GGUF / "granite.gguf", **file)
     assert [locate(it).parent for it in (name, f"lmstudio:{name}")] == [cached, folder]
     assert locate(f"ollama:{name}") == namesake
-    in_lm_studio(stores[0], setting("model", "default"), *MLX)
+    in_lm_studio(stores[0], setting("model", "default"), *WHOLE)
     for pinned in (None, "someone/m:Q8_0@v2"):
         with pytest.raises(NotDownloaded):
             locate(pinned, fetch=False)
     assert is_absent_target(f"https://huggingface.co/{setting('target', 'model')}")
+
+
+@pytest.mark.parametrize("damaged", ["m-Q4_K_M.gguf", "model.safetensors", "tokenizer.json"])
+def test_a_damaged_copy_does_not_stand_for_its_hub_id(stores, damaged):
+    files = [GGUF / "granite.gguf"] if damaged.endswith(".gguf") else WHOLE
+    folder = in_lm_studio(stores[0], "someone/m", *files, named=("granite", "m-Q4_K_M"))
+    assert locate("someone/m").is_relative_to(folder)
+    file = folder / damaged
+    file.unlink() if file.suffix == ".json" else os.truncate(file, file.stat().st_size - 99)
+    with pytest.raises(NotDownloaded):
+        locate("someone/m", fetch=False)
+
+
+def test_a_name_with_another_tag_or_none_gets_those_that_are_there(stores):
+    in_lm_studio(stores[0], "a/b", GGUF / "granite.gguf", named=("granite", "m-UD-Q2_K"))
+    for manifest in (f"{LIBRARY}/granite/1b", f"{LIBRARY}/granite4/1b"):
+        in_ollama(stores[1], manifest, GRANITE)
+    meant = dict.fromkeys(["lmstudio:a/b", "lmstudio:A/B:Q2_K"], "lmstudio:a/b:UD-Q2_K")
+    for name, listed in (meant | dict.fromkeys(["granite", "ollama:granite:3b"], "ollama:granite:1b")).items():
+        with pytest.raises(CheckpointError, match=f"It lists:\n  {listed}$"):
+            locate(name)
+
+
+def test_an_unfinished_download_has_its_own_size_and_hides_no_neighbour(stores, run, tmp_path):
+    folder = in_lm_studio(stores[0], "a/b", GGUF / "granite.gguf")
+    for file in (folder / "Q8_0/m.gguf.part", tmp_path / "hub/models--c--d/blobs/1.firewing.incomplete"):
+        file.parent.mkdir(parents=True)
+        file.write_bytes(bytes(7))
+    found = run("models")
+    assert [it["name"] for it in found["models"]] == ["lmstudio:a/b:granite"]
+    assert [(it["name"], it["bytes"]) for it in found["others"]] == [("c/d", 7), ("lmstudio:a/b", 7)]
+    assert all("unfinished" in it["problem"] for it in found["others"])
 
 
 URLS = {

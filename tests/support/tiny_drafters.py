@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from firewing.base.files import project_root, read_object, write_json
-from firewing.checkpoint.catalog import INDEX_FILE, read_tensors
+from firewing.checkpoint.catalog import INDEX_FILE, read_shards, shards_in
 
 
 def drafter_fixture(name: str) -> Path:
@@ -17,6 +17,6 @@ def with_mtp_head(folder: Path) -> Path:
     shutil.copytree(project_root() / "fixtures/qwen-small", folder)
     shutil.copy(drafter_fixture("mtp") / "model.safetensors", folder / "mtp.safetensors")
     index = read_object(folder / INDEX_FILE)
-    index["weight_map"] |= dict.fromkeys(read_tensors(drafter_fixture("mtp")), "mtp.safetensors")
+    index["weight_map"] |= dict.fromkeys(read_shards(shards_in(drafter_fixture("mtp"))), "mtp.safetensors")
     write_json(folder / INDEX_FILE, index)
     return folder
