@@ -30,7 +30,8 @@ from ..chat.prompts import MAX_PROMPT_CHARACTERS, Prompt, read_ids
 from ..chat.template import plain_messages
 from ..chat.tools import read_format, read_tools
 from ..checkpoint.hub import cache_folder
-from ..checkpoint.sources import PREFIXES, parse_hub_id
+from ..checkpoint.sources import parse_hub_id
+from ..checkpoint.stores import PREFIXES
 from firewing.cli.options import (
     GenerateFlags,
     Json,

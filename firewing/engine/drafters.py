@@ -19,7 +19,8 @@ import numpy as np
 from ..base.errors import BudgetError, CheckpointError, RequestError, quoted
 from ..base.progress import Progress, no_progress
 from ..checkpoint.catalog import Catalog, read_catalog
-from ..checkpoint.sources import PREFIXES, locate, parse_hub_id
+from ..checkpoint.sources import locate, parse_hub_id
+from ..checkpoint.stores import PREFIXES
 from .memory import Memory
 from .memory_plan import Drafting, PassDemand, ReplyBytes
 from .options import File, GenerateOptions
