@@ -143,7 +143,7 @@ class ExpertStore:
 
     def shares(self, slots: int, spare: int, room: int) -> tuple[list[int], Counter[int]]:
         """How many experts each layer keeps, and how many slots there are of each size, in at most `room` bytes."""
-        for count in range(slots, -1, -1):
+        for count in range(max(0, slots), -1, -1):
             shares = layer_shares(count - spare, self.layers, self.experts, self.top)
             sizes = np.repeat([*self.sizes, max(self.sizes)], [*shares, count - sum(shares)])
             if sizes.sum() <= room or count <= LEAST_SLOTS:

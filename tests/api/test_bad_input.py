@@ -100,7 +100,7 @@ def test_numpys_flags_become_pythons():
 
 def test_a_context_too_long_for_the_budget():
     gc.collect()  # or loading would, and find more memory than was meant
-    with firewing.load(FIXTURES / "qwen-small", trimmed_footprint() + 60_000_000) as model:
+    with firewing.load(FIXTURES / "qwen-small", trimmed_footprint() + 45_000_000) as model:  # needs 30 MB, or 63
         with pytest.raises(BudgetError, match="too small for a context this long.* needs at least"):
             model.stream([1] * 260_000)
         assert model.generate([1], max_tokens=1).token_ids
