@@ -13,7 +13,7 @@ from ..base.host import format_size
 from .evidence.charts import grouped, spread, table
 from .evidence.records import Evidence, EvidenceError, published, recorded
 from .gates.fidelity import figures, floor_line, noise_floor
-from .quantization.frontier import measured_frontier
+from .quantization.frontier import few_bits_table, measured_frontier
 from .quantization.scores import published_scores, score_row
 from .quantization.target_bounds import SHARES, TargetOnM1, aims
 from .timing import rows as timing
@@ -120,6 +120,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "models": _models,
     "same file": partial(_same_file, True),
     "other files": partial(_same_file, False),
+    "few bits": lambda: few_bits_table(_published_records("few bits")).data,
     "beyond memory": lambda: timing.beyond_memory_table(*_published_records("peers beyond memory")).data,
     "speeds": _speeds,
     "compact": _compact,

@@ -110,11 +110,11 @@ def measured_frontier(published_only: bool = False) -> Any:
 
 # %% ../../../nbs/research/quantization/frontier.ipynb #7fd269df
 def few_bits_table(records: Sequence[Evidence]) -> Any:
-    rows = [
-        {"model": it.model["name"], "size": format_size(it.samples[0]["bytes"])} | score_row(it)
-        for it in sorted(records, key=lambda it: it.samples[0]["bits"])
-    ]
-    return table(rows, records[0].caption.replace(records[0].model["name"], "Granite"))
+    rows, captions = [], (it.caption.replace(it.model["name"], "Granite") for it in records)
+    for it in sorted(records, key=lambda it: it.samples[0]["bits"]):
+        name = it.model["name"] + f" ({it.label})" * (not it.is_published)
+        rows.append({"model": name, "size": format_size(it.samples[0]["bytes"])} | score_row(it))
+    return table(rows, ". ".join(dict.fromkeys(captions)))
 
 # %% ../../../nbs/research/quantization/frontier.ipynb #afc1d261
 def predicted_frontier(scores: Scores, more: Sequence[Point] = ()) -> Any:
