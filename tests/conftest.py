@@ -36,6 +36,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--list-skipped", type=Path, help="write the skipped tests to this file, for `pytest @FILE`")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked as slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("slow: `./test --slow` and `.ci/run` run it")
 
 
 def pytest_terminal_summary(terminalreporter, config):

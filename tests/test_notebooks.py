@@ -40,6 +40,7 @@ def test_notebook(path, tmp_path):
 
 
 @pytest.mark.parametrize("path", CHAPTERS, ids=name_of)
+@pytest.mark.slow
 def test_chapter_through_papermill(path, tmp_path):
     command = [sys.executable, "-m", "papermill", path, tmp_path / "out.ipynb"]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | OFFLINE, capture_output=True, text=True)

@@ -30,6 +30,7 @@ def damaged_matrix(name, random):
 
 
 @pytest.mark.parametrize("kernels", SETS)
+@pytest.mark.slow
 def test_damaged_blocks_under_address_sanitizer(kernels, tmp_path):
     if kernels not in backends():
         pytest.skip(f"needs the {kernels} kernels")

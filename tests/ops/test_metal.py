@@ -51,6 +51,7 @@ def test_a_bf16_matmul_from_the_metal_source():
 
 
 @pytest.mark.parametrize(("name", "slots"), [("qwen-small", LEAST_SLOTS), ("qwen-small", 99), ("granite-small", 14)])
+@pytest.mark.slow
 def test_a_whole_model_agrees_with_transformers_and_every_method_is_fused(name, slots):
     golden, found = np.load(FIXTURES / name / "golden.npz"), []
     with metal(), firewing.load(FIXTURES / name) as model:

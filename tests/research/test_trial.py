@@ -55,6 +55,7 @@ with_torch = pytest.mark.skipif(not find_spec("torch"), reason="the check needs 
 
 
 @pytest.mark.parametrize("skipping", [["--skip", "check"], pytest.param([], marks=with_torch)], ids=["no check", "all"])
+@pytest.mark.slow
 def test_from_the_evaluation_set_to_an_audited_bundle(tmp_path, skipping):
     cases(requests := tmp_path / "requests.jsonl", most=1, slice=["text", "images", "video", "mixed"], context=32)
     score(reference := tmp_path / "reference.jsonl.zst", model=str(SEEING), record=requests)

@@ -248,7 +248,8 @@ def test_the_queue_is_bounded_and_kept_alive_and_a_disconnect_cancels(server):
     server.wait_for(0)
     running = server.send(CHAT, ENDLESS)
     server.wait_for(1)
-    waiting = [server.send(CHAT, HELLO | {"stream": True}), *(server.send(CHAT, ENDLESS) for _ in range(QUEUE - 1))]
+    short = HELLO | {"stream": True, "ignore_eos": True}  # or a sampled stop token could end it
+    waiting = [server.send(CHAT, short), *(server.send(CHAT, ENDLESS) for _ in range(QUEUE - 1))]
     server.wait_for(1 + QUEUE)
     with pytest.raises(openai.RateLimitError, match="queue is full"):
         server.client.chat.completions.create(model="any", **HELLO)

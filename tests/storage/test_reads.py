@@ -90,6 +90,7 @@ def test_a_forked_child_is_refused_and_does_not_hang(file):
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
+@pytest.mark.slow
 def test_the_native_core_under_a_sanitizer(sanitizer, tmp_path):
     sources = [ROOT / "tests/storage/stress.cpp", f"-I{ROOT}/kernels/reader"]
     flags = ["-std=c++20", "-g1", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
