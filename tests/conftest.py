@@ -64,6 +64,22 @@ def firewing_json(*arguments, **options):
     return json.loads(result.stdout)
 
 
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """A command's JSON, or its error."""
+    from firewing.cli.main import main
+
+    monkeypatch.setenv("FIREWING_CACHE", str(tmp_path / "cache"))
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as end:
+            main([*map(str, arguments), "--json"])
+        printed = capsys.readouterr().out
+        return end.value.code or json.loads(printed)
+
+    return run
+
+
 def edit_json(path, change):
     value = json.loads(path.read_text())
     change(value)

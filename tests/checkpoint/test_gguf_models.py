@@ -1,6 +1,5 @@
 """GGUF files that llama.cpp made, through the loader and the commands."""
 
-import json
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -20,27 +19,12 @@ from firewing.api.unloaded import UnloadedModel
 from firewing.base.errors import CheckpointError, FirewingError, RequestError
 from firewing.checkpoint.catalog import read_catalog
 from firewing.checkpoint.gguf import READ_TYPES, read_gguf
-from firewing.cli.main import main
 from firewing.engine.engine import Engine
 from firewing.engine.generate import forward, prefill_passes
 from firewing.loading.gguf import tensor_maps
 from firewing.loading.weight_map import read_weight_map, weight_map_of
 
 CATALOGS = {name: read_catalog(fixture_file(name), check_drift=False) for name in RECIPES}
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """A command's JSON, or its error."""
-    monkeypatch.setenv("FIREWING_CACHE", str(tmp_path / "cache"))
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as end:
-            main([*map(str, arguments), "--json"])
-        printed = capsys.readouterr().out
-        return end.value.code or json.loads(printed)
-
-    return run
 
 
 def test_the_fixtures_cover_every_tensor_map_and_every_type():

@@ -19,7 +19,6 @@ from firewing.base.files import setting
 from firewing.checkpoint import sources
 from firewing.checkpoint.sources import NotDownloaded, is_absent_target, locate, parse_hub_id
 from firewing.checkpoint.stores import stored_models
-from firewing.cli.main import main
 
 GRANITE, LIBRARY = (GGUF / "granite.gguf").read_bytes(), "registry.ollama.ai/library"
 MLX = sorted((FIXTURES / "mlx/qwen35-small").iterdir())
@@ -41,19 +40,6 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def stores(home):
     return home / ".lmstudio/models", home / ".ollama/models"
-
-
-@pytest.fixture
-def run(capsys):
-    """A command's JSON, or its error."""
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as end:
-            main([*map(str, arguments), "--json"])
-        printed = capsys.readouterr().out
-        return end.value.code or json.loads(printed)
-
-    return run
 
 
 def state_of(folder):
